@@ -1,0 +1,189 @@
+"""Rules that divide a tensor among the ranks of one mesh axis."""
+
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardfmt.errors import UsageError
+from shardfmt.layout.boxes import Shape
+from shardfmt.layout.layout import MAX_PAIRS, Layout, as_shape, cross
+
+# A run of indices along one dimension: where it starts in the whole tensor (None for padding), its length.
+_Run = tuple[int | None, int]
+
+
+@dataclass(frozen=True)
+class Split:
+    """Divide dimension `dim` among the ranks of `axis`. Uneven sizes fall as in `torch.chunk`.
+
+    Args:
+        chunks: The sizes of fused parts, such as q, k and v. Each is divided by itself.
+        unit: The size of an indivisible unit, such as a head; one for all chunks, or one each. Every
+            rank must get the same number of units, unless `balanced` is set. So `unit=1` means "evenly".
+        repeat: Let neighbouring ranks share a unit when ranks outnumber units, as KV heads do; one flag
+            for all chunks, or one each.
+        pad_to: Pad each chunk at its end, so that every rank holds the same multiple of this.
+        balanced: Spread the remainder (7 over 3 is 3, 2, 2).
+    """
+
+    axis: str
+    dim: int
+    chunks: Sequence[int] | None = None
+    unit: int | Sequence[int] | None = field(default=None, kw_only=True)
+    repeat: bool | Sequence[bool] = field(default=False, kw_only=True)
+    pad_to: int | None = field(default=None, kw_only=True)
+    balanced: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        try:
+            chunks = None if self.chunks is None else tuple(map(operator.index, self.chunks))
+            count = len(chunks) if chunks else 1
+            normal = {
+                "dim": operator.index(self.dim),
+                "chunks": chunks,
+                "unit": None if self.unit is None else _per_chunk(self.unit, operator.index, count),
+                "repeat": _per_chunk(self.repeat, bool, count),
+                "pad_to": None if self.pad_to is None else operator.index(self.pad_to),
+            }
+        except (TypeError, ValueError):
+            raise UsageError(
+                f"{self}: sizes are integers; give one unit and repeat, or one per chunk"
+            ) from None
+        for name, value in normal.items():
+            object.__setattr__(self, name, value)
+        if chunks is not None and min(chunks, default=-1) < 0:
+            raise UsageError(f"{self}: chunks must hold at least one size, and none below zero")
+        if any(size is not None and size < 1 for size in (*_each(self.unit, count), self.pad_to)):
+            raise UsageError(f"{self}: unit and pad_to must be positive")
+
+
+@dataclass(frozen=True)
+class Flat:
+    """Flatten the local tensor and divide its elements among the ranks of `axis`, as ZeRO-1 does.
+
+    Uneven sizes fall as in `torch.chunk`, or with `balanced` as in nanotron (7 over 3 is 3, 2, 2).
+    """
+
+    axis: str
+    balanced: bool = field(default=False, kw_only=True)
+
+
+Rule = Split | Flat
+
+
+def _per_chunk(option: Any, convert: Any, count: int) -> Any:
+    if not isinstance(option, Sequence):
+        return convert(option)
+    if len(option) != count:
+        raise ValueError(option)
+    return tuple(map(convert, option))
+
+
+def _each(option: Any, count: int) -> Sequence[Any]:
+    return option if isinstance(option, tuple) else [option] * count
+
+
+def share(total: int, ranks: int, index: int, balanced: bool = False) -> tuple[int, int]:
+    """The half-open range of `total` items that rank `index` of `ranks` gets."""
+    if balanced:
+        each, extra = divmod(total, ranks)
+        return index * each + min(index, extra), (index + 1) * each + min(index + 1, extra)
+    each = -(-total // ranks)
+    return min(index * each, total), min((index + 1) * each, total)
+
+
+def _chunk_share(
+    rule: Split, size: int, unit: int | None, repeat: bool, ranks: int, index: int
+) -> tuple[int, int]:
+    """This rank's range of one chunk. It reaches past `size` where there is padding."""
+    step = unit or 1
+    if size % step:
+        raise UsageError(f"a size of {size} is not a whole number of units of {unit}")
+    units = size // step
+    if repeat and 0 < units < ranks and ranks % units == 0:
+        first = index // (ranks // units)
+        return first * step, (first + 1) * step
+    if rule.pad_to is not None:
+        multiple = ranks * math.lcm(rule.pad_to, step)
+        units = -(-size // multiple) * multiple // step
+    if unit is not None and units % ranks and not rule.balanced:
+        what = f"would cut a head: {units} units of {unit}" if unit > 1 else f"is uneven: {units} indices"
+        raise UsageError(f"{rule.axis}={ranks} {what} along dimension {rule.dim} do not divide by {ranks}")
+    start, stop = share(units, ranks, index, rule.balanced)
+    return start * step, stop * step
+
+
+def _take(runs: Sequence[_Run], start: int, stop: int) -> Iterator[_Run]:
+    position = 0
+    for origin, length in runs:
+        low, high = max(start - position, 0), min(stop - position, length)
+        if low < high:
+            yield None if origin is None else origin + low, high - low
+        position += length
+
+
+def _split(rule: Split, runs: Sequence[_Run], ranks: int, index: int) -> list[_Run]:
+    length = sum(size for _, size in runs)
+    chunks = rule.chunks or (length,)
+    if sum(chunks) != length:
+        raise UsageError(f"the chunks {chunks} do not add up to {length}, the size of dimension {rule.dim}")
+    if len(chunks) * len(runs) > MAX_PAIRS:
+        raise UsageError(f"the rules would give more than {MAX_PAIRS} slice pairs")
+    kept: list[_Run] = []
+    bases = itertools.accumulate(chunks, initial=0)
+    options = zip(chunks, _each(rule.unit, len(chunks)), _each(rule.repeat, len(chunks)), bases, strict=False)
+    for size, unit, repeat, base in options:
+        start, stop = _chunk_share(rule, size, unit, repeat, ranks, index)
+        kept += _take(runs, base + start, base + min(stop, size))
+        if stop > max(start, size):
+            kept.append((None, stop - max(start, size)))
+    return kept
+
+
+def _intervals(runs: Sequence[_Run]) -> list[tuple[tuple[int, int], tuple[int, int]]]:
+    starts = itertools.accumulate((length for _, length in runs), initial=0)
+    return [
+        ((start, start + length), (origin, origin + length))
+        for (origin, length), start in zip(runs, starts, strict=False)
+        if origin is not None and length
+    ]
+
+
+def apply_rules(shape: Shape, rules: Sequence[Rule], position: Mapping[str, tuple[int, int]]) -> Layout:
+    """The layout of the rank at `position`, which gives each axis its size and the rank's index on it."""
+    _check_rules(shape, rules, position)
+    dims: list[list[_Run]] = [[(0, size)] for size in shape]
+    for rule in rules:
+        if isinstance(rule, Split):
+            dims[rule.dim] = _split(rule, dims[rule.dim], *position[rule.axis])
+    local = as_shape(sum(length for _, length in runs) for runs in dims)
+    flat = None
+    for rule in rules:
+        if isinstance(rule, Flat):
+            base, end = flat or (0, math.prod(local))
+            start, stop = share(end - base, *position[rule.axis], rule.balanced)
+            flat = (base + start, base + stop)
+    intervals = [_intervals(runs) for runs in dims]
+    if math.prod(map(len, intervals)) > MAX_PAIRS:
+        raise UsageError(f"the rules would give more than {MAX_PAIRS} slice pairs")
+    return Layout._from_boxes(shape, local, tuple(cross(intervals)), flat)
+
+
+def _check_rules(shape: Shape, rules: Sequence[Rule], axes: Mapping[str, object]) -> None:
+    flattened = False
+    for rule in rules:
+        if not isinstance(rule, Split | Flat):
+            raise UsageError(f"a rule is a Split or a Flat, not {rule!r}")
+        if rule.axis not in axes:
+            raise UsageError(f"{rule} names an axis that the mesh lacks; it has {', '.join(axes) or 'none'}")
+        if isinstance(rule, Flat):
+            flattened = True
+        elif flattened:
+            raise UsageError(f"{rule} follows a Flat; split first, then flatten")
+        elif not -len(shape) <= rule.dim < len(shape):
+            raise UsageError(f"{rule} names a dimension that the shape {shape} lacks")
+    if len({rule.axis for rule in rules}) < len(rules):
+        raise UsageError("two rules use the same axis, so no rank would hold some of the elements")
