@@ -1,0 +1,18 @@
+"""What a reader refuses, and so what a writer never produces. Each is far above real use.
+
+The limits on dimensions, slice pairs, elements and meshes stand with the types in `shardfmt.layout`.
+"""
+
+MAX_MANIFEST_BYTES = 64 << 20  # 8,192 ranks take about a tenth of this
+MAX_HEADER_BYTES = 64 << 20
+MAX_TABLE_BYTES = 256 << 20  # the block hashes of a file of 8 TiB
+MAX_BLOB_BYTES = 1 << 30  # one value or attached file, which is read whole
+MAX_JSON_DEPTH = 256
+MAX_VALUE_DEPTH = 64  # each level takes up to three levels of JSON
+MAX_NAME_BYTES = 4096
+MAX_NAME_KEYS = 64
+MAX_PATH_BYTES = 1024
+MAX_PIECES = 1 << 20  # of one tensor
+MAX_PLACED_PAIRS = 1 << 22  # slice pairs, summed over all pieces of all placements
+MIN_BLOCK_BYTES, MAX_BLOCK_BYTES = 16, 64 << 20
+MAX_INTEGER = (1 << 53) - 1  # what every JSON parser reads exactly

@@ -1,0 +1,199 @@
+"""Folders on a local or network file system.
+
+Needs no mmap, truncation, seeking on write, links or renaming of folders, which some mounts lack.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from shardfmt.errors import DamagedError, ExistsError, NotFoundError, StorageError
+from shardfmt.storage.base import UPLOAD_MEMORY, Buffer, Listing, Store, join
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+_UNSUPPORTED = {
+    errno.EINVAL,
+    errno.ENOSYS,
+    errno.ENOTSUP,
+    errno.EPERM,
+    errno.EACCES,
+    errno.EXDEV,
+    errno.EMLINK,
+}
+_MAX_BUFFERS = 1024  # IOV_MAX on Linux and macOS
+
+
+class LocalStore(Store):
+    def __init__(self, root: str) -> None:
+        self._root = root
+
+    def url(self, path: str = "") -> str:
+        return os.path.join(self._root, path) if path else self._root
+
+    def resolved(self) -> str:
+        return os.path.realpath(self._root)
+
+    def child(self, path: str) -> LocalStore:
+        return LocalStore(self.url(path))
+
+    def split(self) -> tuple[LocalStore, str]:
+        folder, name = os.path.split(self._root)
+        return LocalStore(folder), name
+
+    def size(self, path: str) -> int | None:
+        with _translated("read", self.url(path)), suppress(*_ABSENT):
+            status = os.stat(self.url(path))
+            return status.st_size if stat.S_ISREG(status.st_mode) else None
+        return None
+
+    def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> int:
+        file = self.url(path)
+        try:
+            descriptor = os.open(file, os.O_RDONLY | os.O_NONBLOCK)  # a pipe in a file's place must not hang
+            try:
+                return _read(descriptor, offset, list(buffers))
+            finally:
+                os.close(descriptor)
+        except _ABSENT:
+            raise NotFoundError(f"{file} does not exist") from None
+        except OSError as error:
+            if error.errno in (errno.EISDIR, errno.ESPIPE, errno.ELOOP, errno.ENAMETOOLONG):
+                raise DamagedError(f"{file} is not a regular file") from None
+            raise _failure("read", file, error) from error
+
+    def write(self, path: str, chunks: Iterable[Buffer], size: int, memory: int = UPLOAD_MEMORY) -> None:
+        file = self.url(path)
+        with _translated("write", file):
+            _write(file, chunks)
+            _sync_folder(os.path.dirname(file))
+
+    def publish(
+        self, path: str, chunks: Iterable[Buffer], size: int, *, overwrite: bool, memory: int = UPLOAD_MEMORY
+    ) -> None:
+        file = self.url(path)
+        folder = os.path.dirname(file)
+        draft = os.path.join(folder, f".shardfmt-{os.urandom(8).hex()}.tmp")
+        with _translated("write", file):
+            try:
+                _write(draft, chunks)
+                (os.replace if overwrite else _rename_if_absent)(draft, file)
+            finally:
+                with suppress(OSError):
+                    os.unlink(draft)
+            _sync_folder(folder)
+
+    def list(self, path: str = "") -> Listing:
+        listing = Listing({}, [])
+        with _translated("list", self.url(path)), suppress(*_ABSENT), os.scandir(self.url(path)) as entries:
+            for entry in sorted(entries, key=lambda entry: entry.name):
+                with suppress(*_ABSENT):  # deleted since the folder was read
+                    if entry.is_dir():
+                        listing.folders.append(entry.name)
+                    elif entry.is_file():
+                        listing.files[entry.name] = entry.stat().st_size
+        return listing
+
+    def walk(self, path: str = "") -> dict[str, int]:
+        """Does not follow links to folders below `path`, which could lead in a circle."""
+        files, folders = self.list(path)
+        for folder in folders:
+            if not os.path.islink(self.url(join(path, folder))):
+                files.update({f"{folder}/{name}": n for name, n in self.walk(join(path, folder)).items()})
+        return files
+
+    def delete(self, path: str) -> None:
+        with _translated("delete", self.url(path)), suppress(*_ABSENT):
+            os.unlink(self.url(path))
+            _sync_folder(os.path.dirname(self.url(path)))  # a manifest must be gone before its data goes
+
+    def delete_tree(self, path: str = "") -> None:
+        """Removes links, never what they lead to."""
+        folder = self.url(path)
+        with _translated("delete", folder), suppress(*_ABSENT):
+            if os.path.islink(folder) or not os.path.isdir(folder):
+                os.unlink(folder)
+                return
+            for name in os.listdir(folder):
+                self.delete_tree(join(path, name))
+            os.rmdir(folder)
+
+
+def _failure(action: str, file: str, error: OSError) -> StorageError:
+    return StorageError(f"cannot {action} {file}: {error.strerror or error}")
+
+
+@contextmanager
+def _translated(action: str, file: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _failure(action, file, error) from error
+
+
+def _read(descriptor: int, offset: int, buffers: list[memoryview]) -> int:
+    total = first = 0
+    while first < len(buffers):
+        batch = buffers[first : first + _MAX_BUFFERS]
+        count = os.preadv(descriptor, batch, offset + total)
+        if count == 0 and any(map(len, batch)):
+            break
+        total += count
+        for buffer in batch:
+            if count < len(buffer):
+                buffers[first] = buffer[count:]
+                break
+            count -= len(buffer)
+            first += 1
+    return total
+
+
+def _write(file: str, chunks: Iterable[Buffer]) -> None:
+    _make_folder(os.path.dirname(file))
+    descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    try:
+        for chunk in chunks:
+            rest = memoryview(chunk)
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _make_folder(folder: str) -> None:
+    if not os.path.isdir(folder):
+        _make_folder(os.path.dirname(folder))
+        with suppress(FileExistsError):
+            os.mkdir(folder)
+        _sync_folder(os.path.dirname(folder))
+
+
+def _sync_folder(folder: str) -> None:
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
+def _rename_if_absent(draft: str, file: str) -> None:
+    try:
+        os.link(draft, file)
+    except FileExistsError:
+        if not os.path.samefile(draft, file):  # NFS reports a link that it made on an earlier try
+            raise ExistsError(f"{file} already exists") from None
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        # Without links, two writers that finish in the same instant can both succeed. Either file is whole.
+        if os.path.lexists(file):
+            raise ExistsError(f"{file} already exists") from None
+        os.rename(draft, file)
