@@ -1,0 +1,1 @@
+"""Runs plans: reads, hashes, copies and writes bytes, with threads, under a memory budget."""

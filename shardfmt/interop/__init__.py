@@ -1,0 +1,1 @@
+"""nanotron, DCP, Hugging Face and `torch.save` files, to and from the catalogue."""

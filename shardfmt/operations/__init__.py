@@ -1,0 +1,1 @@
+"""Reshard, export, verify, diff and average, on any catalogue."""
