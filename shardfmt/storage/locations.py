@@ -6,6 +6,7 @@ import re
 from shardfmt.errors import UsageError
 from shardfmt.storage.base import Store
 from shardfmt.storage.local import LocalStore
+from shardfmt.storage.memory import MemoryStore
 
 Location = str | os.PathLike[str] | Store
 
@@ -16,6 +17,14 @@ def open_store(location: Location) -> Store:
     text = os.fspath(location) if isinstance(location, os.PathLike) else location
     if not isinstance(text, str) or not text or "\0" in text:
         raise UsageError(f"{location!r} is not a path or a URI")
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", text):
-        raise UsageError(f"{text}: unknown kind of URI")
-    return LocalStore(os.path.abspath(os.path.expanduser(text)))
+    uri = re.fullmatch(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", text, re.DOTALL)
+    if uri is None:
+        return LocalStore(os.path.abspath(os.path.expanduser(text)))
+    scheme, rest = uri[1].lower(), uri[2]
+    if scheme == "memory":
+        return MemoryStore("/".join(filter(None, rest.split("/"))))
+    if scheme == "file":
+        from urllib.parse import unquote
+
+        return LocalStore(os.path.abspath(unquote(rest)))
+    raise UsageError(f"{text}: unknown kind of URI")
