@@ -1,0 +1,140 @@
+"""Streams a file that `torch.load(weights_only=True)` reads, with no torch.
+
+Python's pickler can only name what it can import, so the few opcodes that torch accepts are written here.
+"""
+
+from __future__ import annotations
+
+import math
+import pickle
+import struct
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardfmt.errors import UsageError
+from shardfmt.format.dtypes import DType
+from shardfmt.format.values import RawTensor
+from shardfmt.interop.torch_file_reader import STORAGE_CLASSES
+from shardfmt.interop.torch_file_zip import ZipEntry, zip_chunks
+from shardfmt.layout import Shape
+from shardfmt.layout.boxes import row_major
+from shardfmt.storage import Buffer
+
+MAX_INTEGER_BITS = 255 * 8 - 1  # torch reads LONG1, but not LONG4
+
+_FOLDER = "archive"
+_CONSTANTS = {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}
+
+
+@dataclass(frozen=True, eq=False)
+class StreamedTensor:
+    """A tensor to be written. One that appears twice in a tree is stored once, and loads as shared."""
+
+    dtype: DType
+    shape: Shape
+    chunks: Iterable[Buffer] | Callable[[], Iterable[Buffer]]
+    """Its row-major bytes, which are not asked for until its turn comes."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def data(self) -> Iterable[Buffer]:
+        return self.chunks() if callable(self.chunks) else self.chunks
+
+
+def torch_file_chunks(tree: Any, records: Mapping[str, bytes] | None = None) -> tuple[int, Iterator[Buffer]]:
+    """The exact size and the bytes of a file that holds `tree`. A chunk is valid until the next.
+
+    `records` are further members of the zip, which torch ignores.
+    """
+    pickler = _Pickler()
+    data = pickle.PROTO + b"\x02" + pickler.dump(tree) + pickle.STOP
+    # With no `.format_version`, torch looks each offset up instead of assuming its own writer's spacing.
+    small = {"data.pkl": data, "byteorder": b"little", "version": b"3\n", **(records or {})}
+    entries = [_whole(name, content) for name, content in small.items()]
+    entries += [ZipEntry(f"{_FOLDER}/data/{key}", t.nbytes, t.data) for t, key in pickler.keys.items()]
+    return zip_chunks(entries)
+
+
+def _whole(name: str, content: bytes) -> ZipEntry:
+    return ZipEntry(f"{_FOLDER}/{name}", len(content), lambda: [content])
+
+
+def _named(name: str) -> bytes:
+    module, _, last = name.rpartition(".")
+    return pickle.GLOBAL + f"{module}\n{last}\n".encode()
+
+
+def _tuple(parts: Iterable[bytes]) -> bytes:
+    return b"".join([pickle.MARK, *parts, pickle.TUPLE])
+
+
+def _call(name: str, *args: bytes) -> bytes:
+    return _named(name) + _tuple(args) + pickle.REDUCE
+
+
+def _integer(number: int) -> bytes:
+    if number.bit_length() < 32:
+        return pickle.BININT + struct.pack("<i", number)
+    if number.bit_length() > MAX_INTEGER_BITS:
+        raise UsageError(f"torch.load cannot read an integer of {number.bit_length()} bits")
+    data = number.to_bytes(number.bit_length() // 8 + 1, "little", signed=True)
+    return pickle.LONG1 + bytes([len(data)]) + data
+
+
+class _Pickler:
+    def __init__(self) -> None:
+        self.keys: dict[StreamedTensor, str] = {}
+
+    def dump(self, node: Any) -> bytes:
+        kind = type(node)
+        if node is None or kind is bool:
+            return _CONSTANTS[node]
+        if kind is int:
+            return _integer(node)
+        if kind is float:
+            return pickle.BINFLOAT + struct.pack(">d", node)
+        if kind is str:
+            data = node.encode(errors="surrogatepass")
+            return pickle.BINUNICODE + struct.pack("<I", len(data)) + data
+        if kind is tuple:
+            return _tuple(map(self.dump, node))
+        if kind is list:
+            return b"".join([pickle.EMPTY_LIST, pickle.MARK, *map(self.dump, node), pickle.APPENDS])
+        if kind in (dict, OrderedDict, Counter):
+            empty = pickle.EMPTY_DICT if kind is dict else _call(f"collections.{kind.__name__}")
+            items = [self.dump(part) for pair in node.items() for part in pair]
+            return b"".join([empty, pickle.MARK, *items, pickle.SETITEMS])
+        return self._object(node)
+
+    def _object(self, node: Any) -> bytes:
+        kind = type(node)
+        if kind is StreamedTensor:
+            return self._tensor(node)
+        if kind is RawTensor:
+            return self._tensor(StreamedTensor(node.dtype, node.shape, [node.data]))
+        if kind is DType:
+            return _named(f"torch.{node.name}")
+        if kind is set:
+            return _call("builtins.set", self.dump(sorted(node, key=repr)))
+        if kind is bytes:
+            return _call("_codecs.encode", self.dump(node.decode("latin1")), self.dump("latin1"))
+        if kind is bytearray:
+            return _call("builtins.bytearray", self.dump(bytes(node)))
+        if kind is complex:
+            return _call("builtins.complex", self.dump(node.real), self.dump(node.imag))
+        raise UsageError(f"torch.load(weights_only=True) cannot read a {kind.__name__}")
+
+    def _tensor(self, tensor: StreamedTensor) -> bytes:
+        key, shape = self.keys.setdefault(tensor, str(len(self.keys))), tuple(tensor.shape)
+        kind = STORAGE_CLASSES.get(tensor.dtype)
+        count = math.prod(shape) if kind else tensor.nbytes
+        identity = [self.dump("storage"), _named(f"torch.{kind or 'storage.UntypedStorage'}")]
+        storage = _tuple([*identity, *map(self.dump, (key, "cpu", count))]) + pickle.BINPERSID
+        view = map(self.dump, (0, shape, row_major(shape), False, OrderedDict()))
+        if kind:
+            return _call("torch._utils._rebuild_tensor_v2", storage, *view)
+        return _call("torch._utils._rebuild_tensor_v3", storage, *view, self.dump(tensor.dtype))
