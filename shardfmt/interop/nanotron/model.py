@@ -1,0 +1,118 @@
+"""What nanotron's model code decides and its files do not record: order, stages, heads and ties."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+from shardfmt.format.limits import MAX_PIECES
+from shardfmt.format.strict_json import Json, count, expect
+from shardfmt.layout import Shape, Split
+
+EMBEDDING = "model.token_position_embeddings.pp_block.token_embedding.weight"
+FINAL_NORM = "model.final_layer_norm.pp_block.weight"
+HEAD = "model.lm_head.pp_block.weight"
+VOCABULARY = (EMBEDDING, HEAD)
+
+_LAYER = re.compile(r"model\.decoder\.([0-9]{1,7})\.pp_block\.(.+)")
+_BY_HEAD = ("attn.qkv_proj.weight", "attn.qkv_proj.bias", "attn.o_proj.weight")
+_NORMS = ("input_layernorm.weight", "post_attention_layernorm.weight")
+_DENSE = ("mlp.gate_up_proj.weight", "mlp.down_proj.weight")
+_EXPERTS = (
+    "mlp.router.weight",
+    "mlp.shared_expert.gate_up_proj.weight",
+    "mlp.shared_expert.down_proj.weight",
+    "mlp.shared_expert_gate.weight",
+    "mlp.experts.merged_gate_up_proj",
+    "mlp.experts.merged_down_proj",
+)
+_LAYER_ORDER = {
+    "is_llama_config": (_NORMS[0], *_BY_HEAD, _NORMS[1], *_DENSE),
+    "is_qwen2_config": (*_NORMS, *_BY_HEAD, *_DENSE, *_EXPERTS),
+}
+
+
+class Model:
+    """A `model_config.json`. Of a family other than Llama and Qwen2, only the heads and the tie are known."""
+
+    def __init__(self, config: Json) -> None:
+        self.config: dict[str, Json] = expect(config, dict, "a model's config")
+        self._layer_order = next((order for key, order in _LAYER_ORDER.items() if config.get(key)), ())
+        self.known = bool(self._layer_order)
+        self.tied = config.get("tie_word_embeddings") is True
+        self.layers = self._size("num_hidden_layers")
+        self.hidden = self._size("hidden_size")
+        self.intermediate = self._size("intermediate_size")
+        self.heads = self._size("num_attention_heads")
+        self.kv_heads = self._size("num_key_value_heads") if config.get("num_key_value_heads") else self.heads
+
+    def _size(self, key: str) -> int:
+        if not self.known and type(self.config.get(key)) is not int:
+            return 0
+        return count(self.config.get(key), repr(key), MAX_PIECES, least=int(self.known))
+
+    def refined(self, parameter: str, shape: Shape, rule: Split) -> Split:
+        """`rule` with what slice pairs do not show: heads stay whole, and the vocabulary may be padded."""
+        if parameter in VOCABULARY:
+            return dataclasses.replace(rule, pad_to=1)
+        if not (self.heads and parameter.endswith(_BY_HEAD)):
+            return rule
+        chunks = rule.chunks or (shape[rule.dim],)
+        size = chunks[0] // self.heads
+        fits = size and not any(chunk % size for chunk in chunks)
+        return dataclasses.replace(rule, unit=size) if fits else rule
+
+    def is_sharded(self, parameter: str) -> bool:
+        """Whether nanotron is known to split `parameter` over tp."""
+        return self.known and parameter.endswith((*VOCABULARY, *_BY_HEAD, *_DENSE))
+
+    def block(self, parameter: str) -> int | None:
+        """The index of its pipeline block: the embedding, each layer, the final norm, the head."""
+        if layer := _LAYER.fullmatch(parameter):
+            return int(layer[1]) + 1 if int(layer[1]) < self.layers else None
+        ends = {EMBEDDING: 0, FINAL_NORM: self.layers + 1, HEAD: self.layers + 2}
+        module = parameter.partition(".pp_block.")[0]
+        return next((index for name, index in ends.items() if name.startswith(f"{module}.pp_block.")), None)
+
+    def ordered(self, parameters: Iterable[str]) -> list[str]:
+        """In the order of `named_parameters`, for when no optimizer has recorded that."""
+        places = {name: place for place, name in enumerate(self._layer_order)}
+
+        def key(parameter: str) -> tuple[int, int]:
+            block, inner = self.block(parameter), parameter.partition(".pp_block.")[2]
+            return self.layers + 3 if block is None else block, places.get(inner, len(places))
+
+        return sorted(parameters, key=key)
+
+    def missing(self, parameters: Collection[str]) -> list[str]:
+        """The first few parameters that every model of this config has, and `parameters` lacks."""
+        return list(itertools.islice((name for name in self._required() if name not in parameters), 4))
+
+    def _required(self) -> Iterator[str]:
+        if not self.known:
+            return
+        yield from (EMBEDDING, FINAL_NORM) if self.tied else (EMBEDDING, FINAL_NORM, HEAD)
+        dense = () if self.config.get("moe_config") else _DENSE
+        for layer in range(self.layers):
+            for inner in (*_NORMS, _BY_HEAD[0], _BY_HEAD[2], *dense):
+                yield f"model.decoder.{layer}.pp_block.{inner}"
+
+    def block_stages(self, pp: int, vocabulary: int) -> list[int]:
+        """The stage of each block. A block joins a stage first, and only then may the stage be full."""
+        attention = 4 * self.heads * (self.hidden // self.heads) * self.hidden
+        layer = attention + 3 * self.intermediate * self.hidden
+        costs = list(itertools.accumulate([0, *[layer] * self.layers, 0, vocabulary * self.hidden]))
+        stages, stage = [], 0
+        for cost in costs:
+            stages.append(stage)
+            stage += cost > costs[-1] * ((stage + 1) / pp)  # in floating point, as nanotron has it
+        return stages
+
+    def stage_parameters(self, homes: Mapping[str, int], pp: int) -> list[list[str]]:
+        """What each stage's optimizer holds. A tied head goes by the embedding's name, in its own place."""
+        stages: list[list[str]] = [[] for _ in range(pp)]
+        for parameter, stage in homes.items():
+            stages[stage].append(parameter)
+        if self.tied and homes.get(EMBEDDING, pp - 1) != pp - 1:
+            stages[-1].append(EMBEDDING)
+        return stages

@@ -1,0 +1,207 @@
+"""Reads the `optimizer` folder. Its files have no slice pairs: each tensor lies as its weight does."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from shardfmt.engine.files import read_range
+from shardfmt.engine.threads import run_all
+from shardfmt.errors import DamagedError, MismatchError, some
+from shardfmt.format import strict_json
+from shardfmt.format.catalogue import InlineValue, Piece, Placement, TensorInfo
+from shardfmt.format.groups import PerGroup, merge_trees
+from shardfmt.format.optimizers import MASTER
+from shardfmt.format.strict_json import Json, blame, brief, count, damaged, expect
+from shardfmt.format.typed import MAX_TYPED_BYTES, read_typed_json
+from shardfmt.format.values import encode_value
+from shardfmt.interop.nanotron import paths
+from shardfmt.interop.nanotron.paths import Rank, Topology
+from shardfmt.interop.nanotron.read_weights import Weight
+from shardfmt.interop.nanotron.zero import FLAT, ZERO_TYPE, flat_layout
+from shardfmt.interop.torch_file import StoredTensor, read_torch_file
+from shardfmt.layout import Hint, Layout
+from shardfmt.layout.layout import whole_layout
+from shardfmt.layout.mesh import MAX_RANKS
+from shardfmt.storage import Store
+
+_SIZE_KEYS = ("pp_size", "dp_size", "tp_size", "expert_parallel_size")
+
+
+class _RankFile(NamedTuple):
+    rank: Rank
+    path: str
+    groups: PerGroup
+    state: dict[str, dict[str, Any]]
+    """For each parameter that the rank holds some of: its moments, its step and its master."""
+    step: bytes
+    """The step count of its first parameter."""
+
+
+@dataclass
+class Optimizer:
+    sizes: Topology
+    groups: list[PerGroup] = field(default_factory=list)
+    """Those of each stage."""
+    tensors: dict[str, TensorInfo] = field(default_factory=dict)
+    values: dict[str, InlineValue] = field(default_factory=dict)
+
+
+def read_optimizer(
+    store: Store, sizes: Topology, weights: Mapping[str, Weight], assumed: Sequence[list[str]], threads: int
+) -> Optimizer | None:
+    """None if there is no optimizer at all. `assumed` is each stage's parameters, by the model's config."""
+    found = paths.files_in(store, paths.OPTIMIZER)
+    if not found:
+        return None
+    if found.pop(paths.OPTIMIZER_CONFIG, None) is None:
+        raise paths.incomplete(store, [paths.OPTIMIZER_CONFIG])
+    sizes, zero = _read_config(store, sizes)
+    ranks = {
+        paths.rank_path(paths.OPTIMIZER, rank, sizes, zero=zero): rank for rank in sizes.writers(zero=zero)
+    }
+    paths.check_files(store, found, ranks)
+    files = run_all(
+        lambda path: _read_file(store, path, ranks[path], assumed[ranks[path].pp]), ranks, threads
+    )
+    optimizer = Optimizer(sizes)
+    for _, stage in itertools.groupby(files, key=lambda file: file.rank.pp):
+        _add_stage(store, optimizer, list(stage), weights, zero)
+    if stale := [file.path for file in files if file.step and files[0].step and file.step != files[0].step]:
+        raise damaged(store.url(stale[0]), f"it comes from another step than {files[0].path}")
+    optimizer.values[paths.GROUPS_VALUE] = merged_value(store.url(paths.OPTIMIZER), optimizer.groups)
+    return optimizer
+
+
+def merged_value(folder: str, stages: Sequence[Any]) -> InlineValue:
+    """One value from those of several ranks, which may differ only in their parameters."""
+    try:
+        with blame(folder):
+            return InlineValue(merge_trees([encode_value(stage, "what it holds") for stage in stages]))
+    except MismatchError as error:
+        raise damaged(folder, f"its files disagree: {error}") from None
+
+
+def _read_config(store: Store, known: Topology) -> tuple[Topology, bool]:
+    data = store.read(paths.OPTIMIZER_CONFIG, MAX_TYPED_BYTES)
+    with blame(store.url(paths.OPTIMIZER_CONFIG)):
+        config = read_typed_json(data)
+        stated = {"expert_parallel_size": 1, **strict_json.field(config, "parallelism", dict)}
+        sizes = Topology(*(_number(stated.get(key), key) for key in _SIZE_KEYS))
+        zero = strict_json.field(config, "type", str) == ZERO_TYPE
+        if sizes[:3] != known[:3] or known.expert not in (1, sizes.expert):
+            raise DamagedError(f"it is for {sizes}, and the rest of the checkpoint for {known}")
+        return sizes.checked(), zero
+
+
+def _number(text: Json, key: str) -> int:
+    plain = type(text) is str and text.isascii() and text.isdigit() and len(text) < 9
+    return count(int(text) if plain else text, repr(key), MAX_RANKS, least=1)
+
+
+def _read_file(store: Store, path: str, rank: Rank, assumed: list[str]) -> _RankFile:
+    saved = read_torch_file(store, path)
+    with blame(store.url(path)):
+        saved = mapping(saved, "what it holds")
+        masters = mapping(saved.get("gradient_accumulator", {}), "'gradient_accumulator'")
+        groups = [mapping(group, "a group") for group in strict_json.field(saved, "param_groups", list)]
+        members = [strict_json.counts(group.pop("params", None), "a group's 'params'") for group in groups]
+        names = _names(list(itertools.chain(*members)), saved.get("names"), list(masters) or assumed)
+        moments = mapping(saved.get("state"), "'state'")
+        if moments.keys() - names.keys() or (masters and masters.keys() != set(names.values())):
+            raise DamagedError("its state, its masters and its groups are not for the same parameters")
+        state = {
+            name: mapping(moments.get(index, {}), "a parameter's state") for index, name in names.items()
+        }
+        if any(type(key) is not str or key == MASTER for entry in state.values() for key in entry):
+            raise DamagedError(f"the keys of a parameter's state must be strings other than {MASTER!r}")
+    for name, master in masters.items():
+        state[name][MASTER] = master
+    named = [(group, [names[i] for i in indices]) for group, indices in zip(groups, members, strict=True)]
+    return _RankFile(rank, path, PerGroup(named), state, _first_step(store, state))
+
+
+def mapping(saved: Any, what: str) -> dict[Any, Any]:
+    if not isinstance(saved, dict):
+        raise DamagedError(f"{what} must be a dict, not {brief(saved)}")
+    return dict(saved)
+
+
+def _names(indices: list[int], saved: Any, assumed: list[str]) -> dict[int, str]:
+    """nanotron names only the parameters that have state, which none has before the first step."""
+    names = {index: expect(name, str, "a name") for index, name in mapping(saved, "'names'").items()}
+    if len(names) < len(indices) == len(assumed):
+        names = dict(zip(indices, assumed, strict=True)) | names
+    if names.keys() != set(indices) or len(set(names.values())) != len(indices):
+        raise DamagedError("its names do not match the parameters of its groups one to one")
+    return {index: names[index] for index in indices}
+
+
+def _first_step(store: Store, state: Mapping[str, Mapping[str, Any]]) -> bytes:
+    step = next(iter(state.values()), {}).get("step")
+    if not isinstance(step, StoredTensor) or step.shape:
+        return b""
+    return read_range(store, step.file, step.offset, step.dtype.itemsize)
+
+
+def _add_stage(
+    store: Store, optimizer: Optimizer, files: list[_RankFile], weights: Mapping[str, Weight], zero: bool
+) -> None:
+    first, sizes = files[0], optimizer.sizes  # the first data replica has some of every parameter
+    if missing := [name for name in first.state if name not in weights]:
+        raise paths.incomplete(store, [f"the weight {name}, which {first.path} names" for name in missing])
+    settings = first.groups.by_parameter()
+    for file in files:
+        if odd := [name for name, group in file.groups.by_parameter().items() if settings.get(name) != group]:
+            raise damaged(store.url(file.path), f"it disagrees with {first.path} on {some(odd, 3)}")
+    earlier = {name for groups in optimizer.groups for name in groups.by_parameter()}
+    optimizer.groups.append(first.groups)
+    for parameter, entry in first.state.items():
+        weight = weights[parameter]
+        holders = list(_holders(store, files, parameter, weight, sizes.dp if zero else None))
+        if parameter in earlier:  # a tied one, whose state each of its stages keeps
+            continue
+        for key, saved in entry.items():
+            name = paths.state_name(parameter, key)
+            if not isinstance(saved, StoredTensor):
+                with blame(store.url(first.path)):
+                    optimizer.values[name] = InlineValue(encode_value(saved, name))
+            elif key == "step" or (not saved.shape and weight.shape):
+                piece = saved.piece(whole_layout(saved.shape), sizes.number(first.rank))
+                optimizer.tensors[name] = TensorInfo(name, saved.dtype, saved.shape, Placement([piece]))
+            else:
+                rules = None if weight.rules is None else (*weight.rules, *((FLAT,) if zero else ()))
+                placement = _placement(store, holders, parameter, key, sizes)
+                hint = Hint(sizes.axes, rules) if rules else None
+                optimizer.tensors[name] = TensorInfo(name, saved.dtype, weight.shape, placement, hint)
+
+
+def _holders(
+    store: Store, files: list[_RankFile], parameter: str, weight: Weight, dp: int | None
+) -> Iterator[tuple[_RankFile, Layout]]:
+    """The files that hold some of a parameter's state, and which part. `dp` is given under ZeRO-1."""
+    keys = files[0].state[parameter].keys()
+    for file in files:
+        layout = weight.layout(file.rank)
+        if dp is not None:
+            layout = flat_layout(layout, dp, file.rank.dp)
+        if dp is not None and not layout._numel:
+            continue
+        if parameter not in file.state or file.state[parameter].keys() != keys:
+            raise damaged(store.url(file.path), f"it does not hold exactly {some(keys)} for {parameter}")
+        yield file, layout
+
+
+def _placement(
+    store: Store, holders: list[tuple[_RankFile, Layout]], parameter: str, key: str, sizes: Topology
+) -> Placement:
+    """Of the replicas of a shard, the lowest rank's is read."""
+    pieces: dict[Layout, Piece] = {}
+    for file, layout in holders:
+        saved, first = file.state[parameter][key], holders[0][0].state[parameter][key]
+        if not isinstance(saved, StoredTensor) or (saved.dtype, saved.shape) != (first.dtype, layout.shape):
+            fault = f"{key} of {parameter} is not a {first.dtype} tensor of the shape {layout.shape}"
+            raise damaged(store.url(file.path), fault)
+        if layout not in pieces:
+            pieces[layout] = saved.piece(layout, sizes.number(file.rank))
+    return Placement(pieces.values())

@@ -1,0 +1,97 @@
+"""Reads the `lr_scheduler` folder, and keys its per-group lists by parameter."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from shardfmt.engine.threads import run_all
+from shardfmt.errors import DamagedError
+from shardfmt.format.catalogue import UnreadableValue, Value
+from shardfmt.format.groups import PerGroup, is_group_list
+from shardfmt.format.strict_json import blame, expect
+from shardfmt.interop.nanotron import paths
+from shardfmt.interop.nanotron.paths import Topology
+from shardfmt.interop.nanotron.read_optimizer import mapping, merged_value
+from shardfmt.interop.torch_file import Refused, read_torch_file
+from shardfmt.storage import Store
+
+_MIRRORED = {"base_lrs": "initial_lr", "_last_lr": "lr"}  # what a group's own settings call these
+
+
+def read_scheduler(
+    store: Store, sizes: Topology, stages: Sequence[PerGroup] | Sequence[list[str]], threads: int
+) -> tuple[Value, bool] | None:
+    """The state, and whether each rank has a file for it. None if there is no scheduler.
+
+    `stages` has each stage's groups, or just its parameters if the checkpoint has no optimizer.
+    """
+    found = paths.files_in(store, paths.SCHEDULER_FOLDER)
+    if not found:
+        return None
+    per_rank = list(found) != [paths.SINGLE_SCHEDULER]
+    homes = {paths.SINGLE_SCHEDULER: 0}
+    if per_rank:
+        homes = {paths.rank_path(paths.SCHEDULER_FOLDER, r, sizes): r.pp for r in sizes.writers(zero=False)}
+    paths.check_files(store, found, homes)
+    saved = run_all(lambda path: read_torch_file(store, path), homes, threads)
+    if refused := next(_refusals(saved), None):
+        return UnreadableValue(refused.reason), per_rank
+    states = []
+    for (path, stage), state in zip(homes.items(), saved, strict=True):
+        with blame(store.url(path)):
+            keyed = _keyed(mapping(state, "what it holds"), stages[stage])
+            if keyed is None and isinstance(stages[stage], PerGroup):
+                raise DamagedError("it is for another number of parameter groups than its stage has")
+        if keyed is None:
+            return UnreadableValue("without the optimizer, its groups cannot be told apart"), per_rank
+        states.append(keyed)
+    if not per_rank:
+        states += [_for_stage(states[0], stages[0], stage) for stage in stages[1:]]
+    return merged_value(store.url(paths.SCHEDULER_FOLDER), states), per_rank
+
+
+def _refusals(node: object) -> Iterator[Refused]:
+    if isinstance(node, Refused):
+        yield node
+    elif isinstance(node, dict | list | tuple):
+        for item in node.values() if isinstance(node, dict) else node:
+            yield from _refusals(item)
+
+
+def _keyed(state: dict[str, Any], stage: PerGroup | list[str]) -> dict[str, Any] | None:
+    """None if the state does not fit the stage's groups."""
+    length = len(expect(state.get("base_lrs"), list, "'base_lrs'"))
+    members = [names for _, names in _groups(stage, length).groups]
+    if length != len(members):
+        return None
+    return {
+        key: PerGroup(list(zip(value, members, strict=True))) if is_group_list(key, value, length) else value
+        for key, value in state.items()
+    }
+
+
+def _groups(stage: PerGroup | list[str], length: int) -> PerGroup:
+    """nanotron makes one group of all parameters, or one of each."""
+    if isinstance(stage, PerGroup):
+        return stage
+    return PerGroup([({}, stage)] if length == 1 else [({}, [name]) for name in stage])
+
+
+def _for_stage(
+    state: dict[str, Any], first: PerGroup | list[str], other: PerGroup | list[str]
+) -> dict[str, Any]:
+    """What a later stage would have saved, in the versions in which only rank 0 saves its scheduler."""
+    length = len(state["base_lrs"].groups)
+    known = [settings for settings, _ in _groups(first, length).groups]
+
+    def item(key: str, saved: PerGroup, settings: dict[str, Any]) -> Any:
+        if settings in known:
+            return saved.groups[known.index(settings)][0]
+        return settings.get(_MIRRORED.get(key, ""), saved.groups[0][0] if saved.groups else None)
+
+    groups = _groups(other, length).groups
+    return {
+        key: PerGroup([(item(key, value, settings), names) for settings, names in groups])
+        if isinstance(value, PerGroup)
+        else value
+        for key, value in state.items()
+    }
