@@ -51,6 +51,8 @@ class Destination(NamedTuple):
     node_local: bool = False
     metadata: Json = None
     run: dict[str, Json] | None = None
+    save_id: str = ""
+    """Chosen in advance by a caller that must know this save's data folder. By default it is random."""
 
 
 @dataclass
@@ -81,7 +83,8 @@ class Save:
                     "other options; every rank must call save with the same ones"
                 )
             check_destination(self._store, self._destination.overwrite)
-            return new_save_id(), self._cache.token, settle([question for _, question in messages])
+            save_id = self._destination.save_id or new_save_id()
+            return save_id, self._cache.token, settle([question for _, question in messages])
 
         self._id, self._token, answer = self._team.agree([terms, question], decide)
         return answer
