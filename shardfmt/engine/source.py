@@ -147,9 +147,8 @@ class Source:
             bisect.insort(self._spare, buffer, key=len)
 
     def open_files(self, paths: Iterable[str]) -> None:
-        run_all(
-            self.data_file, sorted(set(paths) - self._files.keys()), self.threads if self.store.remote else 1
-        )
+        unopened = sorted(path for path in set(paths) - self._files.keys() if path in self.catalogue.files)
+        run_all(self.data_file, unopened, self.threads if self.store.remote else 1)
 
     def data_file(self, path: str) -> DataFile:
         file = self._files.get(path)
@@ -185,6 +184,8 @@ class Source:
 
     def blob(self, blob: Blob) -> bytes:
         """The bytes of an attached file, or of a value that lies in a data file."""
+        if blob.data is not None:
+            return blob.data
         if blob.key is None:
             try:
                 return self.store.read(blob.file, MAX_BLOB_BYTES)
@@ -197,6 +198,8 @@ class Source:
         return bytes(data)
 
     def blob_size(self, blob: Blob) -> int:
+        if blob.data is not None:
+            return len(blob.data)
         if blob.key is not None:
             return self._blob_extent(blob.file, blob.key).nbytes
         size = self.store.size(blob.file)

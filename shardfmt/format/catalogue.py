@@ -77,6 +77,8 @@ class Blob(NamedTuple):
 
     file: str
     key: str | None = None
+    data: bytes | None = None
+    """The bytes themselves, if they came with the description of a foreign file."""
 
 
 class InlineValue(NamedTuple):
