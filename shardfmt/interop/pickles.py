@@ -155,6 +155,7 @@ class _Machine:
         if id(node) in around or len(around) >= _MAX_DEPTH:
             return Refused(f"a {kind.__name__}", f"contains itself or is nested over {_MAX_DEPTH} deep")
         around.add(id(node))
+        copy: Any
         if kind in MAPPINGS:
             copy = kind({self.tree(key, around): self.tree(item, around) for key, item in node.items()})
         else:

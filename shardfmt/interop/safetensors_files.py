@@ -17,6 +17,7 @@ from shardfmt.storage import Buffer, Store
 
 SAFETENSORS = "safetensors"
 MODEL = "model"
+INDEX_KEY = "shardfmt.json"  # under which a single file of ours keeps its original names and values
 
 _FRAMEWORK = {"format": "pt"}  # transformers refuses a file without it
 
@@ -27,7 +28,7 @@ class WholeTensor(NamedTuple):
     key: str
     dtype: DType
     shape: Shape
-    chunks: Callable[[], Iterable[memoryview]]
+    chunks: Callable[[], Iterable[Buffer]]
 
     @property
     def nbytes(self) -> int:
@@ -37,6 +38,12 @@ class WholeTensor(NamedTuple):
 def open_safetensors(store: Store, file: str, size: int) -> Source:
     catalogue = Catalogue(SAFETENSORS, "")
     spans, metadata = read_safetensors_header(store, file, size)
+    if INDEX_KEY in metadata:
+        from shardfmt.interop.single_file_index import open_indexed_safetensors
+
+        if source := open_indexed_safetensors(store, file, metadata[INDEX_KEY], spans):
+            return source
+        catalogue.notices.append("its entries changed after it was exported, so they count as plain weights")
     with blame(store.url(file)):
         add_entries(catalogue, file, spans, metadata)
     return Source(store, catalogue)
@@ -59,10 +66,12 @@ def weight_name(key: str) -> str:
     return check_name(join_name(MODEL, key))
 
 
-def safetensors_chunks(tensors: Sequence[WholeTensor]) -> tuple[int, Callable[[], Iterator[Buffer]]]:
+def safetensors_chunks(
+    tensors: Sequence[WholeTensor], metadata: Mapping[str, str] | None = None
+) -> tuple[int, Callable[[], Iterator[Buffer]]]:
     """The size of a file that holds `tensors`, and what gives its bytes."""
     aligned = sorted(tensors, key=lambda tensor: -tensor.dtype.bits)
-    header = encode_header([tensor[:3] for tensor in aligned], _FRAMEWORK)
+    header = encode_header([tensor[:3] for tensor in aligned], {**_FRAMEWORK, **(metadata or {})})
 
     def chunks() -> Iterator[Buffer]:
         yield header

@@ -98,7 +98,7 @@ class _Pickler:
         if kind is float:
             return pickle.BINFLOAT + struct.pack(">d", node)
         if kind is str:
-            data = node.encode(errors="surrogatepass")
+            data: bytes = node.encode(errors="surrogatepass")
             return pickle.BINUNICODE + struct.pack("<I", len(data)) + data
         if kind is tuple:
             return _tuple(map(self.dump, node))

@@ -1,0 +1,209 @@
+"""One unsharded file, of safetensors or of `torch.save`, streamed from any checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from shardfmt.engine.cast import cast_chunks
+from shardfmt.engine.job import Job, WriteReport, check_apart
+from shardfmt.engine.output import write_file
+from shardfmt.engine.source import Source
+from shardfmt.errors import UsageError, some
+from shardfmt.format.catalogue import Catalogue, InlineValue, TensorInfo, UnreadableValue
+from shardfmt.format.dtypes import DType
+from shardfmt.format.limits import MAX_BLOB_BYTES
+from shardfmt.format.names import ancestors, is_under, unescape
+from shardfmt.format.optimizers import GROUPS, STATE, optimizer_roots
+from shardfmt.format.strict_json import Json
+from shardfmt.interop.pickles import MAPPINGS, Refused
+from shardfmt.interop.safetensors_files import INDEX_KEY, MODEL, WholeTensor, safetensors_chunks
+from shardfmt.interop.single_file_index import encode_index, open_indexed
+from shardfmt.interop.single_file_plain import PlainState
+from shardfmt.interop.torch_file import StoredTensor, StreamedTensor, torch_file_chunks
+from shardfmt.interop.torch_file_reader import read_archive
+from shardfmt.interop.torch_file_zip import Archive
+from shardfmt.interop.trees import Path, add_tree
+from shardfmt.storage import Buffer, Store
+
+_EXTRA_STATE = "_extra_state"  # the one kind of key under which a module saves something else than a tensor
+
+
+def open_torch(store: Store, filename: str) -> Source:
+    """A state dict from `torch.save`. That of a single module appears under `model/`."""
+    archive = Archive(store, filename)
+    tree = read_archive(archive)
+    if INDEX_KEY in archive.records:
+        return open_indexed(store, filename, "torch", archive.read(INDEX_KEY, MAX_BLOB_BYTES), tree)
+    if type(tree) not in MAPPINGS or not {*map(type, tree)} <= {str, int}:
+        found = "a tensor" if isinstance(tree, StoredTensor) else f"a {type(tree).__name__}"
+        raise UsageError(
+            f"{archive.url} holds {tree.name if isinstance(tree, Refused) else found}, not a dict with names "
+            "as its keys; save a state dict, such as model.state_dict()"
+        )
+    source = Source(store, Catalogue("torch", ""))
+    add_tree(source, {MODEL: tree} if _is_flat(tree) else tree)
+    return source
+
+
+def _is_flat(tree: dict[Any, Any]) -> bool:
+    def belongs(key: object, item: object) -> bool:
+        unusual_tensor = isinstance(item, Refused) and item.name.startswith(("torch.", "a tensor"))
+        return isinstance(item, StoredTensor) or unusual_tensor or str(key).endswith(_EXTRA_STATE)
+
+    return bool(tree) and all(belongs(key, item) for key, item in tree.items())
+
+
+class _Contents(NamedTuple):
+    """What goes into the file."""
+
+    tensors: dict[str, StreamedTensor]
+    """The names of a tied tensor share one."""
+    values: list[str]
+    prefix: str
+    """The container whose contents lie at the top of the file."""
+    metadata: Json
+    whole: bool
+    """Whether it is more than weights."""
+
+
+def write_single_file(
+    job: Job,
+    source: Source,
+    destination: Store,
+    format: str,
+    *,
+    optimizer: bool,
+    dtype: DType | None,
+    overwrite: bool,
+    extras: bool = False,
+) -> WriteReport:
+    """Write the weights of `source`, cast to `dtype` if that is given, to the file that `destination` names.
+
+    With `optimizer` the file holds the whole state, and with `extras` all of it but the optimizers.
+    """
+    if format not in _WRITERS:
+        raise UsageError(f"a single file is of the format safetensors or torch, not {format!r}")
+    _check_apart(source, destination)
+    catalogue, whole = source.catalogue, optimizer or extras
+    optimizers = _optimizer_names(catalogue)
+    weights = _weights(catalogue, optimizers)
+    names = [n for n in catalogue.names() if optimizer or not is_under(n, optimizers)] if whole else weights
+    if not any(catalogue.tensor(name) for name in names) and not (whole and names):
+        raise UsageError(f"{source.store.url()} holds no weights to write")
+    contents = _Contents(
+        _streams(job, source, names, set(weights), dtype),
+        [name for name in names if not isinstance(catalogue.values.get(name), UnreadableValue | None)],
+        "" if whole else _common_container(catalogue, weights),
+        catalogue.metadata if whole else None,
+        whole,
+    )
+    size = sum(tensor.nbytes for tensor in contents.tensors.values())
+    written = write_file(job, destination, size, partial(_WRITERS[format], source, contents), overwrite)
+    notices = [*catalogue.notices, *_notices(catalogue, names, optimizers, optimizer)]
+    return WriteReport(destination.url(), format, len(set(contents.tensors.values())), written, notices)
+
+
+def _check_apart(source: Source, destination: Store) -> None:
+    check_apart(source, destination)
+    folder, name = destination.split()
+    inside = f"{folder.resolved()}/".startswith(f"{source.store.resolved()}/")
+    if inside and source.catalogue.format not in _WRITERS and folder.size(name) is not None:
+        raise UsageError(f"{destination.url()} lies in the source, which is never changed; write elsewhere")
+
+
+def _optimizer_names(catalogue: Catalogue) -> set[str]:
+    return {name for root in optimizer_roots(catalogue) for name in ([root] if root else [STATE, GROUPS])}
+
+
+def _weights(catalogue: Catalogue, optimizers: set[str]) -> list[str]:
+    """The tensors outside optimizers, and the values that modules keep beside them.
+
+    Beside a model, a tensor at the top is something else, such as the state of a random generator.
+    """
+    names = [name for name in catalogue.names() if not is_under(name, optimizers)]
+    if any(name.startswith(f"{MODEL}/") for name in names):
+        names = [name for name in names if "/" in name]
+    return [name for name in names if catalogue.tensor(name) or _is_module_value(name)]
+
+
+def _is_module_value(name: str) -> bool:
+    return name.startswith(f"{MODEL}/") or name.endswith(_EXTRA_STATE)
+
+
+def _common_container(catalogue: Catalogue, names: list[str]) -> str:
+    """The innermost dict of names that holds all of `names`."""
+    for container in ancestors(names[0]):
+        if container not in catalogue.containers and all(name.startswith(f"{container}/") for name in names):
+            return container
+    return ""
+
+
+def _streams(
+    job: Job, source: Source, names: list[str], weights: set[str], dtype: DType | None
+) -> dict[str, StreamedTensor]:
+    def chunks(tensor: TensorInfo, target: DType) -> Iterator[memoryview]:
+        window = job.budget.window
+        return cast_chunks(source.stream(tensor, None, window), tensor.dtype, target, tensor.name, window)
+
+    streams: dict[tuple[str, DType], StreamedTensor] = {}
+    named = {}
+    for name in names:
+        if tensor := source.catalogue.tensor(name):
+            target = dtype if dtype and name in weights and tensor.dtype.floating else tensor.dtype
+            stream = StreamedTensor(target, tensor.shape, partial(chunks, tensor, target))
+            named[name] = streams.setdefault((tensor.name, target), stream)
+    return named
+
+
+def _notices(catalogue: Catalogue, names: list[str], optimizers: set[str], optimizer: bool) -> Iterator[str]:
+    for name in names:
+        if isinstance(value := catalogue.values.get(name), UnreadableValue):
+            yield f"{name} is left behind: {value.reason}"
+    kept = set(names)
+    left = [name for name in catalogue.tensors if name not in kept and not is_under(name, optimizers)]
+    if left:
+        yield f"{some(left)} did not count as weights; write the optimizer too, to keep everything"
+    if optimizer and not optimizers:
+        yield "the source holds no optimizer"
+    if catalogue.omitted:
+        yield f"the source was saved without the frozen parameters {some(catalogue.omitted)}"
+    if catalogue.attachments:
+        yield f"a single file has no room for {some(catalogue.attachments)}"
+
+
+def _index(source: Source, contents: _Contents, places: dict[str, Path]) -> dict[str, bytes]:
+    """None is needed where the file would open under the same names without."""
+    flat = contents.prefix == MODEL and all(name.count("/") == 1 for name in places)
+    if flat and not contents.values and not source.catalogue.omitted:
+        return {}
+    return {INDEX_KEY: encode_index(source, places, contents.values, contents.metadata)}
+
+
+def _torch_chunks(source: Source, contents: _Contents) -> Iterator[Buffer]:
+    state = PlainState(source, contents.prefix, contents.whole)
+    places = {name: state.place(name) for name in contents.tensors}
+    leaves: list[tuple[Path, Any]] = [(places[name], tensor) for name, tensor in contents.tensors.items()]
+    leaves += [(state.place(name), state.value(name)) for name in contents.values]
+    tree = state.tree(leaves)
+    if contents.metadata is not None:
+        metadata = source.decode(InlineValue(contents.metadata), "metadata", torch_types=False)
+        tree.setdefault("metadata", state.plain(metadata))
+    return torch_file_chunks(tree, _index(source, contents, places))[1]
+
+
+def _safetensors_chunks(source: Source, contents: _Contents) -> Iterator[Buffer]:
+    """The format cannot share data, so a tied tensor is written under each name, for a strict load."""
+    keys = {name: _key(name, contents.prefix) for name in contents.tensors}
+    index = _index(source, contents, {name: (key,) for name, key in keys.items()})
+    entries = [WholeTensor(keys[name], t.dtype, t.shape, t.data) for name, t in contents.tensors.items()]
+    return safetensors_chunks(entries, {key: text.decode() for key, text in index.items()})[1]()
+
+
+def _key(name: str, prefix: str) -> str:
+    rest = name[len(prefix) + 1 :] if prefix else name
+    return rest if "/" in rest else unescape(rest)
+
+
+_WRITERS = {"safetensors": _safetensors_chunks, "torch": _torch_chunks}
