@@ -13,10 +13,13 @@ from shardfmt.errors import UsageError
 from shardfmt.format.catalogue import UnreadableValue
 from shardfmt.format.versions import FORMAT
 from shardfmt.interop.detect import open_source
+from shardfmt.interop.plan import apply_plan
 from shardfmt.layout import Mesh
 from shardfmt.operations.relayout import new_hints, resized_mesh, stages
 from shardfmt.operations.verify import check_hints
 from shardfmt.storage import Location, Store, open_store
+
+NANOTRON = "nanotron"
 
 
 def reshard(
@@ -50,6 +53,13 @@ def reshard(
     sizes = _sizes({"pp": pp, "dp": dp, "tp": tp}, mesh or {})
     if zero not in (None, 0, 1):
         raise UsageError(f"zero is 0 or 1, not {zero!r}")
+    if vocab_size is not None and (type(vocab_size) is not int or vocab_size < 1):
+        raise UsageError(f"vocab_size is a positive number of rows, not {vocab_size!r}")
+    asked = None if format is None else str(format).strip().lower()
+    if asked not in (None, FORMAT, NANOTRON):
+        raise UsageError(
+            f"reshard writes {FORMAT} or {NANOTRON}, not {format!r}; for other formats, use export"
+        )
     store = open_store(destination)
     with start_job(
         "reshard", max_memory=max_memory, remote=store.remote, progress=progress, group=group
@@ -58,6 +68,15 @@ def reshard(
         job.same_source(opened)
         check_apart(opened, store)
         check_hints(opened)
+        opened = apply_plan(opened, plan)
+        if (asked or opened.catalogue.format) == NANOTRON:
+            from shardfmt.interop.nanotron.writer import write_nanotron  # imports yaml, which is slow
+
+            return write_nanotron(
+                job, opened, store, sizes, zero=zero, vocab_size=vocab_size, overwrite=overwrite
+            )
+        if vocab_size is not None:
+            raise UsageError(f"vocab_size applies only to the format {NANOTRON}; {FORMAT} keeps every row")
         return _write_shardfmt(job, opened, store, sizes, zero, overwrite)
 
 
