@@ -1,4 +1,4 @@
-"""Casts between floating dtypes, a window at a time. torch is imported only when there is something to cast."""
+"""Casts between floating dtypes, a window at a time. torch is imported on first use."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def cast_chunks(
 
 
 def cast_values(values: torch.Tensor, target: DType, name: str) -> torch.Tensor:
-    """`values` rounded to `target`. A value that it cannot hold is refused, never made infinite or clipped."""
+    """`values` rounded to `target`. A value that it cannot hold is refused, not made infinite or clipped."""
     import torch
 
     limits = torch.finfo(target.to_torch())

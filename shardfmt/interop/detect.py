@@ -6,7 +6,7 @@ from shardfmt.engine.source import Source
 from shardfmt.errors import NotFoundError, some
 from shardfmt.format.limits import MAX_MANIFEST_BYTES
 from shardfmt.format.manifest import MANIFEST, decode_manifest, is_manifest
-from shardfmt.format.strict_json import blame, damaged
+from shardfmt.format.strict_json import blame
 from shardfmt.storage import Listing, Location, Store, open_store
 
 _DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
@@ -19,7 +19,7 @@ _ENTRY_FILES = (
     "latest.txt",
 )  # each stands for its folder
 _TORCH_ENDINGS = (".pt", ".pth", ".bin", ".ckpt")
-_HEAD_BYTES = 64
+_HEAD_BYTES = 16
 
 
 def open_source(location: Location) -> Source:
@@ -57,11 +57,10 @@ def _open_foreign(store: Store, may_be_run: bool) -> Source:
 
 def _latest(store: Store, listing: Listing) -> Store | None:
     """The latest checkpoint, if this is a run folder."""
-    if listing.folders or "latest.txt" in listing.files or not any(map(_is_weights, listing.files)):
-        from shardfmt.engine.run import is_run, latest_checkpoint
+    from shardfmt.engine.run import is_run, latest_checkpoint
 
-        if is_run(store, listing):
-            return latest_checkpoint(store)
+    if is_run(store, listing):
+        return latest_checkpoint(store)
     if "latest.txt" in listing.files:
         from shardfmt.interop.nanotron import latest_step
 
@@ -78,14 +77,14 @@ def _open_folder(store: Store, listing: Listing) -> Source:
         from shardfmt.interop.dcp import open_dcp
 
         return open_dcp(store)
-    if any(map(_is_weights, listing.files)):
-        from shardfmt.interop.hf import open_hf
-
-        return open_hf(store, listing)
     from shardfmt.interop.nanotron import is_nanotron, open_nanotron
 
     if is_nanotron(listing):
         return open_nanotron(store)
+    if any(map(_is_weights, listing.files)):
+        from shardfmt.interop.hf import open_hf
+
+        return open_hf(store, listing)
     raise NotFoundError(f"{store.url()} holds no checkpoint: {_describe(store, listing)}")
 
 
@@ -100,14 +99,13 @@ def _open_file(location: Store) -> Source:
         from shardfmt.interop.hf import open_hf
 
         return open_hf(store, store.list(), name)
+    from shardfmt.interop.safetensors_files import open_safetensors, refuse_pointer
+
+    refuse_pointer(store, name, size)
     buffer = memoryview(bytearray(_HEAD_BYTES))
     head = bytes(buffer[: store.read_into(name, 0, [buffer])])
-    if head.startswith(b"version https://git-lfs"):
-        raise damaged(location.url(), "it is a Git LFS pointer, which `git lfs pull` replaces with the data")
     # A header's length may start with any bytes, those of a zip file or a pickle too. Its upper half is zero.
     if head[4:9] == b"\0\0\0\0{" or name.lower().endswith(".safetensors"):
-        from shardfmt.interop.safetensors_files import open_safetensors
-
         return open_safetensors(store, name, size)
     if head.startswith((b"PK", b"\x80")) or name.lower().endswith(_TORCH_ENDINGS):
         from shardfmt.interop.single_file import open_torch
@@ -115,7 +113,7 @@ def _open_file(location: Store) -> Source:
         return open_torch(store, name)
     raise NotFoundError(
         f"{location.url()} is neither a safetensors file nor one of torch.save: it has {size} bytes, and "
-        f"starts with {head[:16]!r}. For a checkpoint of several files, name their folder"
+        f"starts with {head!r}. For a checkpoint of several files, name their folder"
     )
 
 

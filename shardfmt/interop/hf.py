@@ -12,7 +12,7 @@ from shardfmt.format.catalogue import Blob, Catalogue
 from shardfmt.format.strict_json import blame, brief, damaged, expect, field
 from shardfmt.format.typed import MAX_TYPED_BYTES, read_typed_json
 from shardfmt.interop.hf_config import COMPANION, CONFIG, HEAD, read_config, ties_head
-from shardfmt.interop.safetensors_files import SAFETENSORS, add_entries, weight_name
+from shardfmt.interop.safetensors_files import add_entries, open_safetensors, refuse_pointer, weight_name
 from shardfmt.storage import Listing, Store
 
 HF = "hf"
@@ -25,7 +25,7 @@ _WITH_HEAD = ("ForCausalLM", "LMHeadModel")
 
 
 def open_hf(store: Store, listing: Listing, index: str | None = None) -> Source:
-    """`index` chooses among several models in one folder. A folder without a config is plain safetensors."""
+    """`index` chooses among several models in one folder. One file with no config is plain safetensors."""
     visible = [name for name in listing.files if not name.startswith(".")]  # macOS leaves `._` twins
     present = [name for name in visible if name.endswith(".safetensors")]
     index = index or _choose_index(store, visible)
@@ -33,12 +33,17 @@ def open_hf(store: Store, listing: Listing, index: str | None = None) -> Source:
     files = _unindexed(store, present) if homes is None else sorted(set(homes.values()))
     others = [name for name in present if name not in files]
     _refuse_strays(store, files, others, index)
-    catalogue = Catalogue(HF if index or CONFIG in visible else SAFETENSORS, "")
+    for file in files:
+        refuse_pointer(store, file, listing.files[file])
+    if index or CONFIG in visible or len(files) > 1:
+        source = Source(store, Catalogue(HF, ""))
+        _add_files(source, {file: listing.files[file] for file in files}, homes)
+    else:
+        source = open_safetensors(store, files[0], listing.files[files[0]])
+    catalogue = source.catalogue
     catalogue.attachments = {name: Blob(name) for name in visible if COMPANION.fullmatch(name)}
     if others:
         catalogue.notices.append(f"{some(others)}: not part of this model, so not read")
-    source = Source(store, catalogue)
-    _add_files(source, {file: listing.files[file] for file in files}, homes)
     _tie_head(source)
     return source
 

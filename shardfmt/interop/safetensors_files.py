@@ -10,7 +10,7 @@ from shardfmt.format.catalogue import Catalogue, Piece, Placement, TensorInfo
 from shardfmt.format.dtypes import DType
 from shardfmt.format.names import check_name, join_name
 from shardfmt.format.safetensors import Span, encode_header
-from shardfmt.format.strict_json import blame
+from shardfmt.format.strict_json import blame, damaged
 from shardfmt.layout import Shape
 from shardfmt.layout.layout import whole_layout
 from shardfmt.storage import Buffer, Store
@@ -20,6 +20,7 @@ MODEL = "model"
 INDEX_KEY = "shardfmt.json"  # under which a single file of ours keeps its original names and values
 
 _FRAMEWORK = {"format": "pt"}  # transformers refuses a file without it
+_POINTER_BYTES = 1024  # Git LFS allows no more
 
 
 class WholeTensor(NamedTuple):
@@ -47,6 +48,12 @@ def open_safetensors(store: Store, file: str, size: int) -> Source:
     with blame(store.url(file)):
         add_entries(catalogue, file, spans, metadata)
     return Source(store, catalogue)
+
+
+def refuse_pointer(store: Store, file: str, size: int) -> None:
+    """A model that was cloned without Git LFS has short texts in place of its weights."""
+    if size < _POINTER_BYTES and store.read(file, _POINTER_BYTES).startswith(b"version https://git-lfs"):
+        raise damaged(store.url(file), "it is a Git LFS pointer, which `git lfs pull` replaces with the data")
 
 
 def add_entries(
