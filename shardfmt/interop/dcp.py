@@ -28,6 +28,7 @@ from shardfmt.storage import Store
 
 METADATA = ".metadata"
 
+_UNEVEN = "DCP is known to lose rows of uneven FSDP2 + TP shards as it saves"
 _DATA_FILE = re.compile(r"__(\d{1,9})_\d+\.distcp")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
@@ -122,9 +123,7 @@ def _tensor(store: Store, name: str, item: TensorItem) -> TensorInfo:
     boxes = tuple(sorted(item.chunks))
     geometry, fault = _divided(item.shape, boxes)
     if fault:
-        raise damaged(
-            store.url(METADATA), f"of {brief(name)}, {fault}; DCP can save uneven shards so, without an error"
-        )
+        raise damaged(store.url(METADATA), f"of {brief(name)}, {fault}; {_UNEVEN}")
     slots = [item.chunks[box] for box in boxes]
     return TensorInfo(name, item.dtype, item.shape, _Chunks(store, name, item, geometry, slots))
 
@@ -163,7 +162,8 @@ class _Chunks(Placement):
             raise damaged(url, f"where a chunk of {brief(self._name)} belongs, it has no plain tensor")
         if (stored.dtype, stored.shape) != (self._dtype, shape):
             found, wanted = f"{stored.dtype} {stored.shape}", f"{self._dtype} {shape}"
-            raise damaged(url, f"a chunk of {brief(self._name)} is {found}, and {METADATA} says {wanted}")
+            fault = f"a chunk of {brief(self._name)} is {found}, and {METADATA} says {wanted}; {_UNEVEN}"
+            raise damaged(url, fault)
         if (stored.offset - slot.offset) % self._dtype.itemsize:
             raise damaged(url, f"a chunk of {brief(self._name)} is not aligned as torch.save aligns it")
         return stored

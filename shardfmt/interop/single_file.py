@@ -11,7 +11,7 @@ from shardfmt.engine.job import Job, WriteReport, check_apart
 from shardfmt.engine.output import write_file
 from shardfmt.engine.source import Source
 from shardfmt.errors import UsageError, some
-from shardfmt.format.catalogue import Catalogue, InlineValue, TensorInfo, UnreadableValue
+from shardfmt.format.catalogue import Catalogue, InlineValue, PerRankValue, TensorInfo, UnreadableValue
 from shardfmt.format.dtypes import DType
 from shardfmt.format.limits import MAX_BLOB_BYTES
 from shardfmt.format.names import ancestors, is_under, unescape
@@ -165,6 +165,9 @@ def _notices(catalogue: Catalogue, names: list[str], optimizers: set[str], optim
     left = [name for name in catalogue.tensors if name not in kept and not is_under(name, optimizers)]
     if left:
         yield f"{some(left)} did not count as weights; write the optimizer too, to keep everything"
+    for name in names:
+        if is_under(name, optimizers) and isinstance(catalogue.values.get(name), PerRankValue):
+            yield f"{name} belongs to single ranks' shards, so an unsharded optimizer goes on without it"
     if optimizer and not optimizers:
         yield "the source holds no optimizer"
     if catalogue.omitted:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Any
@@ -23,6 +23,8 @@ from shardfmt.interop.trees import Branch, Path, as_list, nest
 _MASTERS = "master_weights"
 _OTHER_STATE = "other_state"
 
+EXTRA = "extra"
+
 Groups = list[tuple[Any, list[str]]]
 
 
@@ -35,13 +37,6 @@ class PlainState:
         self._skip = len(split_name(prefix)) if prefix else 0
         self._states = optimizer_states(self._catalogue)
         self._kinds: dict[Path, type] = {}
-        tied = {*self._catalogue.aliases.values()}
-        self._stored_as = {
-            name[len(ancestor) + 1 :] if ancestor else name: self._catalogue.aliases.get(name, name)
-            for name in (*tied, *self._catalogue.aliases)
-            if name not in self._states
-            for ancestor in ("", *ancestors(name))
-        }
         self._groups: dict[str, Groups] = {}
         self._positions: dict[str, dict[str, int]] = {}
         for root in optimizer_roots(self._catalogue) if whole else ():
@@ -71,9 +66,15 @@ class PlainState:
 
     def _untied(self, groups: Groups) -> Groups:
         """Two pipeline stages each have a name for a tied weight. An unsharded optimizer has it once."""
-        first: dict[str, str] = {}
+        targets: defaultdict[str, set[str]] = defaultdict(set)
+        for name in self._catalogue.names() if self._catalogue.aliases else ():
+            if name not in self._states and (tensor := self._catalogue.tensor(name)):
+                for short in (name, *(name[len(ancestor) + 1 :] for ancestor in ancestors(name))):
+                    targets[short].add(tensor.name)
+        # A short name may occur in several modules, and counts as tied only if it is so in each.
+        first: dict[object, str] = {}
         kept = [
-            (settings, [n for n in names if first.setdefault(self._stored_as.get(n, n), n) == n])
+            (settings, [n for n in names if first.setdefault(frozenset(targets[n]) or n, n) == n])
             for settings, names in groups
         ]
         return [group for group, (_, names) in zip(kept, groups, strict=True) if group[1] or not names]
@@ -147,7 +148,6 @@ class PlainState:
         return own
 
     def tree(self, leaves: Iterable[tuple[Path, Any]]) -> Any:
-        """The nested state. An optimizer that never stepped gets the empty `state` that torch needs."""
         return self._containers(nest(leaves), ())
 
     def _containers(self, node: Any, path: Path) -> Any:
@@ -155,9 +155,19 @@ class PlainState:
             return node
         items = {key: self._containers(child, (*path, key)) for key, child in node.items()}
         if GROUPS in items:
-            return {STATE: {}, **items}
+            return _optimizer(items)
         listed = as_list(items) if path in self._kinds else None
         return items if listed is None else self._kinds[path](listed)
+
+
+def _optimizer(items: dict[Any, Any]) -> dict[Any, Any]:
+    """One that never stepped needs a `state` too, and one of a custom class wants its own keys back."""
+    items, extra = {STATE: {}, **items}, items.get(EXTRA)
+    if not isinstance(extra, dict) or not all(
+        isinstance(part, dict) for part in (items[STATE], *extra.values())
+    ):
+        return items
+    return {**extra.get("state_dict", {}), **items, STATE: {**extra.get(STATE, {}), **items[STATE]}}
 
 
 def _below(root: str, name: str) -> str:
