@@ -28,10 +28,11 @@ _HOMES = {
     "engine.job": "WriteReport",
     "operations.reshard": "reshard",
     "operations.verify": "VerifyReport verify",
-    "training.background": "PendingSave async_save",
+    "training.background": "PendingSave",
     "training.load": "LoadReport load",
     "training.random_state": "RandomState",
-    "training.save": "SaveReport save",
+    "training.save": "async_save save",
+    "training.saving": "SaveReport",
     "training.wrappers": "MustMatch OptimizerState PerRank Shard Stages annotate",
     "manager": "CheckpointManager",
 }

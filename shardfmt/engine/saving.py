@@ -35,7 +35,7 @@ class Contribution(Protocol):
     """What one rank brings to a save. Tensors and values go by their index in the offer's schema."""
 
     offer: Offer
-    values: Sequence[Json]
+    values: list[Json]
     """Encoded values, and the bytes of attached files."""
 
     def chunks(self, tensor: int, layout: Layout) -> Iterable[Buffer]:
