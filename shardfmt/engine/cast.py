@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from shardfmt.engine.tensors import memory_of, tensor_over
 from shardfmt.errors import UsageError
 from shardfmt.format.dtypes import BY_CODE, DType, dtype_named
+from shardfmt.storage import Buffer
 
 if TYPE_CHECKING:
     import torch
@@ -26,19 +27,19 @@ def floating_dtype(dtype: object) -> DType:
 
 
 def cast_chunks(
-    chunks: Iterable[memoryview], source: DType, target: DType, name: str, window_bytes: int
+    chunks: Iterable[Buffer], source: DType, target: DType, name: str, window_bytes: int
 ) -> Iterator[memoryview]:
     """The bytes of the tensor `name` in another dtype, made in about `window_bytes` of memory.
 
     Each chunk holds whole elements, and is valid until the next. So is each result.
     """
     if source is target:
-        yield from chunks
+        yield from map(memoryview, chunks)
         return
     step = max(window_bytes // _WORKING_BYTES, 1) * source.itemsize
     for chunk in chunks:
         for start in range(0, len(chunk), step):
-            result = cast_values(tensor_over(chunk[start : start + step], source), target, name)
+            result = cast_values(tensor_over(memoryview(chunk)[start : start + step], source), target, name)
             yield memory_of(result)
 
 

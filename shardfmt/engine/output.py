@@ -70,7 +70,8 @@ def write_folder(job: Job, store: Store, files: Sequence[OutputFile], overwrite:
     sizes = job.divide("write", body, lambda file: file.size, write)
     if job.team.leads:
         folder.await_files(dict(zip(paths, sizes, strict=False)))
-    written = _publish(job, store, last, overwrite=False)
+    phase = "write" if last.size > sum(file.size for file in body) else "commit"
+    written = _publish(job, store, last, overwrite=False, phase=phase)
     if job.team.leads:
         store.delete(UNFINISHED)
     return written + int(job.team.agree(sum(sizes), sum))
@@ -100,10 +101,10 @@ def is_unfinished(store: Store, listing: Listing) -> bool:
     return note is not None and store.size(note.paths[-1]) is None
 
 
-def _publish(job: Job, store: Store, file: OutputFile, overwrite: bool) -> int:
+def _publish(job: Job, store: Store, file: OutputFile, overwrite: bool, phase: str = "write") -> int:
     counted = _Counted(file, job)
     if job.team.leads:
-        with job.meter.phase("write", file.size):
+        with job.meter.phase(phase, file.size):
             store.publish(file.path, counted, file.size, overwrite=overwrite, memory=job.budget.upload)
     return int(job.team.agree(counted.nbytes, sum))
 
@@ -151,6 +152,10 @@ class _Folder:
         if name and parent.size(name) is not None:
             raise UsageError(f"{store.url()} is a file, and this output is a folder")
         if remains := _read_note(store):
+            # Another program may have saved here since, and then the noted names may be its files.
+            self._refuse(
+                [name for name in filter(_RIVAL.fullmatch, store.list().files) if name not in remains.paths]
+            )
             self._take_back(remains)
         files, folders = store.list()
         present = [name for name in (*files, *folders) if not _DRAFT.fullmatch(name)]
@@ -162,12 +167,16 @@ class _Folder:
         rivals = [name for name in present if name not in ours and _RIVAL.fullmatch(name)]
         taken = [name for name in present if name in ours]
         if rivals or (taken and not all(self._is_there(file, files) for file in body)):
+            self._refuse([*rivals, *taken])
+        return bool(taken)
+
+    def _refuse(self, obstacles: list[str]) -> None:
+        if obstacles:
             raise ExistsError(
-                f"{store.url()} holds {some([*rivals, *taken], 3)}. Several files cannot be replaced in one "
+                f"{self._store.url()} holds {some(obstacles, 3)}. Several files cannot be replaced in one "
                 "step, so a failure would lose both the old and the new; write to another folder, or delete "
                 "the old files first"
             )
-        return bool(taken)
 
     def _is_there(self, file: OutputFile, sizes: Mapping[str, int]) -> bool:
         if sizes.get(file.path) != file.size:

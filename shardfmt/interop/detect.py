@@ -41,14 +41,15 @@ def _open_own(store: Store) -> Source | None:
 
 
 def _open_foreign(store: Store, may_be_run: bool) -> Source:
-    from shardfmt.engine.output import is_unfinished
+    from shardfmt.engine.output import UNFINISHED, is_unfinished
 
     listing = store.list()
     if not any(listing):
         return _open_file(store)
     if is_unfinished(store, listing):
         raise NotFoundError(
-            f"{store.url()} holds unfinished output: its job is still running or was killed. Run that again"
+            f"{store.url()} holds unfinished output, as {UNFINISHED} tells: its job is still running, or was "
+            "killed and must be run again"
         )
     if may_be_run and (latest := _latest(store, listing)):
         return _open_own(latest) or _open_foreign(latest, may_be_run=False)

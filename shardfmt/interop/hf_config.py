@@ -78,7 +78,7 @@ def splittable_heads(source: Source) -> Heads | None:
 
 
 def family_rules(tensor: TensorInfo, heads: Heads) -> tuple[Split, ...]:
-    """How a Llama, Mistral or Qwen2 splits `tensor` over tp. What it does not split is replicated."""
+    """How a Llama, Mistral or Qwen2 splits `tensor` over tp. Norms and unknown names get no rule."""
     found = _PROJECTION.search(tensor.name)
     if found is None:
         return ()

@@ -13,7 +13,7 @@ from shardfmt.interop.hf_nanotron_config import Observed, check_representable, t
 from shardfmt.interop.safetensors_files import WholeTensor
 from shardfmt.layout import Layout, Shape, SlicesPair
 from shardfmt.layout.boxes import full_box
-from shardfmt.layout.layout import box_layout
+from shardfmt.layout.layout import box_layout, whole_layout
 
 EMBEDDING = "model.token_position_embeddings.pp_block.token_embedding.weight"
 
@@ -149,6 +149,7 @@ class _Converter:
     def _take(self, name: str, shape: Shape) -> TensorInfo | None:
         tensor = self._left.pop(name, None)
         if tensor is not None and tensor.shape == shape:
+            self._source.check_backed(tensor, whole_layout(shape))
             return tensor
         self._faults.append(
             f"{name} has the shape {tensor.shape}, not {shape}" if tensor else f"{name} is missing"

@@ -41,8 +41,7 @@ def apply_plan(source: Source, plan: str | os.PathLike[str] | None) -> Source:
         if parameter.name in rules and name not in planned:
             rules[name] = rules[parameter.name]
     result = _with_rules(catalogue, rules)
-    if plan is not None:
-        result.notices = [*result.notices, *_unruled(result, {*rules, *followers})]
+    result.notices = [*result.notices, *_unruled(result, {*rules, *followers})]
     return Source(source.store, result)
 
 
@@ -65,9 +64,9 @@ def _from_config(source: Source, planned: _Rules) -> _Rules:
         return {}
     settled = {*planned, *optimizer_states(catalogue)}
     return {
-        name: (*family_rules(tensor, heads), *_stored(tensor))
+        name: (*rules, *_stored(tensor))
         for name, tensor in catalogue.tensors.items()
-        if name not in settled
+        if name not in settled and (rules := family_rules(tensor, heads))
     }
 
 
@@ -138,4 +137,4 @@ def _with_rules(catalogue: Catalogue, rules: _Rules) -> Catalogue:
 def _unruled(catalogue: Catalogue, ruled: set[str]) -> list[str]:
     """A forgotten matrix would otherwise show only as a wrong shape in the trainer."""
     names = [n for n, t in catalogue.tensors.items() if n not in ruled and not t.hint and len(t.shape) > 1]
-    return [f"the plan has no rule for {some(names, 3)}, which every rank holds whole"] if names else []
+    return [f"there is no rule for {some(names, 3)}, so every rank holds all of it"] if names else []

@@ -16,7 +16,7 @@ from shardfmt.engine.source import Request, Source
 from shardfmt.engine.steps import allocate
 from shardfmt.engine.tensors import memory_of, tensor_over
 from shardfmt.errors import MismatchError, UsageError, itemize, some
-from shardfmt.format.catalogue import Catalogue, TensorInfo, UnreadableValue
+from shardfmt.format.catalogue import Catalogue, TensorInfo, UnreadableValue, Value
 from shardfmt.format.dtypes import BY_CODE, DType
 from shardfmt.format.versions import FORMAT
 from shardfmt.interop.detect import open_source
@@ -69,7 +69,7 @@ def average(
             check_apart(source, store)
         check_hints(opened[0])
         models = [find_weights(source) for source in opened]
-        _check_alike(opened, models)
+        _check_alike([open_store(source).url() for source in sources], models)
         catalogue, keys = _result(opened[0].catalogue, models)
         mesh = resized_mesh(catalogue, {}, None)
         hints, homes = new_hints(catalogue, mesh, {}, None), stages(catalogue, dict(mesh).get("pp", 1))
@@ -99,10 +99,9 @@ def _shares(weights: Sequence[float] | None, count: int) -> list[float]:
     return [math.ldexp(weight, -math.frexp(sum(given))[1]) for weight in given]
 
 
-def _check_alike(sources: Sequence[Source], models: Sequence[Weights]) -> None:
+def _check_alike(places: Sequence[str], models: Sequence[Weights]) -> None:
     first, problems = models[0].tensors, []
-    for source, (_, other) in zip(sources[1:], models[1:], strict=True):
-        where = source.store.url()
+    for where, (_, other) in zip(places[1:], models[1:], strict=True):
         if absent := [key for key in first if key not in other]:
             problems.append(f"{where} lacks {some(absent, 20)}")
         if extra := [key for key in other if key not in first]:
@@ -113,7 +112,7 @@ def _check_alike(sources: Sequence[Source], models: Sequence[Weights]) -> None:
             if key in other and (other[key].dtype, other[key].shape) != (tensor.dtype, tensor.shape)
         ]
     if problems:
-        raise MismatchError(itemize(f"the weights do not match those of {sources[0].store.url()}", problems))
+        raise MismatchError(itemize(f"the weights do not match those of {places[0]}", problems))
 
 
 def _result(first: Catalogue, models: Sequence[Weights]) -> tuple[Catalogue, dict[str, str]]:
@@ -131,7 +130,7 @@ def _result(first: Catalogue, models: Sequence[Weights]) -> tuple[Catalogue, dic
     tensors = {name: models[0].tensors[key]._replace(name=name) for name, key in stored.items()}
     # A module's extra state belongs to its weights. Progress and the like describe a run that this is not.
     modules = {name.rpartition("/")[0] for name in keys} - {""}
-    values = {
+    values: dict[str, Value] = {
         name: value
         for name, value in first.values.items()
         if name.rpartition("/")[0] in modules and not isinstance(value, UnreadableValue)
@@ -193,7 +192,7 @@ def _first(terms: Sequence[_Term], window_bytes: int, layout: Layout) -> Iterato
         for content, (source, tensor, _) in zip(contents, compared[1:], strict=True):
             if bytes(content) != first:
                 raise MismatchError(
-                    f"{tensor.name} of {source.store.url()} differs from the first source's, and a matrix "
-                    f"of {tensor.dtype} cannot be averaged; if it is quantized, average before quantizing"
+                    f"{tensor.name} in {source.store.url(tensor.pieces[0].file)} differs from the first "
+                    f"source's, and a matrix of {tensor.dtype} has no mean; if it is quantized, average first"
                 )
         yield first
