@@ -92,6 +92,14 @@ def wait_for_saves(group: Group) -> None:
     _queue(group)[1].wait(0)
 
 
+def finish_saves(group: Group) -> None:
+    """Wait, and raise the first failure that nobody has been told of."""
+    wait_for_saves(group)
+    for save in _queue(group)[1].saves:
+        if not save._reported:
+            save.result()
+
+
 def async_save_to(state: Mapping[str, Any], target: Target, options: SaveOptions) -> PendingSave:
     key, queue = _queue(options.group)
     queue.wait(MAX_IN_FLIGHT - 1)
