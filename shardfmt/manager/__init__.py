@@ -1,1 +1,5 @@
-"""."""
+"""A run's checkpoints over time."""
+
+from shardfmt.manager.manager import CheckpointManager
+
+__all__ = ["CheckpointManager"]
