@@ -6,8 +6,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
+from shardfmt.engine.files import read_range
 from shardfmt.engine.reads import Read
 from shardfmt.engine.source import Request, Source
 from shardfmt.engine.threads import run_all
@@ -91,10 +92,17 @@ def _check_files(store: Store, metadata: Metadata) -> None:
                 raise damaged(store.url(name), f"{METADATA} puts two items in the same bytes of it")
             end = slot.offset + slot.length
         if end != files[name]:
-            fault = (
-                f"it has {files[name]} bytes, and {METADATA} describes {end}: it is cut short, comes from "
-            )
-            raise damaged(store.url(name), fault + "another save, or was not written with torch.save")
+            _refuse_size(store, name, files[name], end)
+
+
+def _refuse_size(store: Store, name: str, size: int, expected: int) -> NoReturn:
+    if read_range(store, name, 0, min(size, 9))[4:] == b"\0\0\0\0{":
+        raise UsageError(
+            f"{store.url()} was written with DCP's safetensors serialization, whose offsets {METADATA} does "
+            "not record; load it with DCP and save it with the default serialization"
+        )
+    fault = f"it has {size} bytes, and {METADATA} describes {expected}: it is cut short, or from another save"
+    raise damaged(store.url(name), fault)
 
 
 def _restored(name: str, node: Any, catalogue: Catalogue) -> Any:

@@ -17,6 +17,7 @@ from shardfmt.format.limits import MAX_BLOB_BYTES
 from shardfmt.format.names import ancestors, is_under, unescape
 from shardfmt.format.optimizers import GROUPS, STATE, optimizer_roots
 from shardfmt.format.strict_json import Json
+from shardfmt.interop.model_weights import Weights, find_weights
 from shardfmt.interop.pickles import MAPPINGS, Refused
 from shardfmt.interop.safetensors_files import INDEX_KEY, MODEL, WholeTensor, safetensors_chunks
 from shardfmt.interop.single_file_index import encode_index, open_indexed
@@ -88,20 +89,22 @@ def write_single_file(
     _check_apart(source, destination)
     catalogue, whole = source.catalogue, optimizer or extras
     optimizers = _optimizer_names(catalogue)
-    weights = _weights(catalogue, optimizers)
-    names = [n for n in catalogue.names() if optimizer or not is_under(n, optimizers)] if whole else weights
-    if not any(catalogue.tensor(name) for name in names) and not (whole and names):
-        raise UsageError(f"{source.store.url()} holds no weights to write")
+    weights = find_weights(source) if dtype or not whole else Weights({}, {})
+    if whole:
+        names = [name for name in catalogue.names() if optimizer or not is_under(name, optimizers)]
+    else:
+        names = _with_module_values(catalogue, list(weights.names.values()))
     contents = _Contents(
-        _streams(job, source, names, set(weights), dtype),
+        _streams(job, source, names, set(weights.names.values()), dtype),
         [name for name in names if not isinstance(catalogue.values.get(name), UnreadableValue | None)],
-        "" if whole else _common_container(catalogue, weights),
+        "" if whole else _common_container(catalogue, names),
         catalogue.metadata if whole else None,
         whole,
     )
     size = sum(tensor.nbytes for tensor in contents.tensors.values())
     written = write_file(job, destination, size, partial(_WRITERS[format], source, contents), overwrite)
     notices = [*catalogue.notices, *_notices(catalogue, names, optimizers, optimizer)]
+    notices += weights.left_behind(catalogue, catalogue.names() if whole else names)
     return WriteReport(destination.url(), format, len(set(contents.tensors.values())), written, notices)
 
 
@@ -117,19 +120,10 @@ def _optimizer_names(catalogue: Catalogue) -> set[str]:
     return {name for root in optimizer_roots(catalogue) for name in ([root] if root else [STATE, GROUPS])}
 
 
-def _weights(catalogue: Catalogue, optimizers: set[str]) -> list[str]:
-    """The tensors outside optimizers, and the values that modules keep beside them.
-
-    Beside a model, a tensor at the top is something else, such as the state of a random generator.
-    """
-    names = [name for name in catalogue.names() if not is_under(name, optimizers)]
-    if any(name.startswith(f"{MODEL}/") for name in names):
-        names = [name for name in names if "/" in name]
-    return [name for name in names if catalogue.tensor(name) or _is_module_value(name)]
-
-
-def _is_module_value(name: str) -> bool:
-    return name.startswith(f"{MODEL}/") or name.endswith(_EXTRA_STATE)
+def _with_module_values(catalogue: Catalogue, weights: list[str]) -> list[str]:
+    """A module's state dict may hold more than tensors, and a strict load wants that too."""
+    modules = {name.rpartition("/")[0] for name in weights} - {""}
+    return [*weights, *(name for name in catalogue.values if name.rpartition("/")[0] in modules)]
 
 
 def _common_container(catalogue: Catalogue, names: list[str]) -> str:
@@ -161,17 +155,10 @@ def _notices(catalogue: Catalogue, names: list[str], optimizers: set[str], optim
     for name in names:
         if isinstance(value := catalogue.values.get(name), UnreadableValue):
             yield f"{name} is left behind: {value.reason}"
-    kept = set(names)
-    left = [name for name in catalogue.tensors if name not in kept and not is_under(name, optimizers)]
-    if left:
-        yield f"{some(left)} did not count as weights; write the optimizer too, to keep everything"
-    for name in names:
-        if is_under(name, optimizers) and isinstance(catalogue.values.get(name), PerRankValue):
+        if is_under(name, optimizers) and isinstance(value, PerRankValue):
             yield f"{name} belongs to single ranks' shards, so an unsharded optimizer goes on without it"
     if optimizer and not optimizers:
         yield "the source holds no optimizer"
-    if catalogue.omitted:
-        yield f"the source was saved without the frozen parameters {some(catalogue.omitted)}"
     if catalogue.attachments:
         yield f"a single file has no room for {some(catalogue.attachments)}"
 

@@ -4,11 +4,13 @@ import pickle
 import random
 import shutil
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
+from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -169,6 +171,13 @@ def test_compressed_checkpoints_are_explained(folder):
         sf.open(folder)
 
 
+def test_safetensors_serialization_is_explained(tmp_path):
+    writer = dcp.FileSystemWriter(tmp_path, serialization_format=SerializationFormat.SAFETENSORS)
+    dcp.save({"w": torch.ones(3)}, storage_writer=writer)
+    with pytest.raises(sf.UsageError, match="safetensors serialization"):
+        sf.open(tmp_path)
+
+
 def test_mutated_metadata_is_read_or_refused(tmp_path):
     dcp.save({"m": {"w": torch.ones(2, 3), "l": [torch.ones(1)]}, "n": 1}, checkpoint_id=tmp_path)
     original, generator, outcomes = (tmp_path / ".metadata").read_bytes(), random.Random(0), set()
@@ -243,6 +252,15 @@ def test_load_resumes_a_fresh_unsharded_trainer(tmp_path):
     train(model, optimizer, scheduler)
     for name, tensor in model.state_dict().items():
         assert_same(tensor, expected[name], name)
+
+
+def test_a_scheduler_whose_empty_dicts_dcp_dropped(tmp_path):
+    saved, fresh = (torch.optim.lr_scheduler.LambdaLR(trainer(0)[1], partial(pow, 0.5)) for _ in range(2))
+    saved.optimizer.step()
+    saved.step()
+    dcp.save({"scheduler": saved}, checkpoint_id=tmp_path)
+    sf.load({"scheduler": fresh}, tmp_path)
+    assert fresh.state_dict() == saved.state_dict()
 
 
 def test_sample(samples):

@@ -196,6 +196,28 @@ def test_modules_under_other_names(tmp_path, format):
     assert_same(two["critic"]["bias"] if format == "torch" else two["critic/bias"], critic.bias)
 
 
+class Counting(torch.nn.Linear):
+    calls = 0
+
+    def get_extra_state(self):
+        return {"calls": self.calls}
+
+    def set_extra_state(self, state):
+        self.calls = state["calls"]
+
+
+def test_a_modules_extra_state_goes_with_its_weights(tmp_path):
+    model, fresh = Counting(2, 2), Counting(2, 2)
+    model.calls = 5
+    torch.save(
+        {"state_dict": model.state_dict(), "ema": {"w": torch.ones(1)}, "epoch": 1}, tmp_path / "in.pt"
+    )
+    report = write(tmp_path / "in.pt", tmp_path / "out.pt", "torch")
+    fresh.load_state_dict(read(tmp_path / "out.pt", "torch"))
+    assert fresh.calls == 5
+    assert report.notices == ["only the weights are taken; left behind: ema, epoch"]
+
+
 WIDE = random_tensor((301, 700))
 
 
