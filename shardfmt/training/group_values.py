@@ -90,6 +90,10 @@ def scheduler_state(wants: Wants, name: str, current: Any, view: OptimizerView |
                 f"{name}/{key}", f"saved for {len(old)} groups by position, but there are {len(now)}"
             )
         if type(old) is dict:
+            if isinstance(now, dict) and "lr_lambdas" in now and "lr_lambdas" not in old:
+                # DCP leaves out empty dicts, and LambdaLR has one for each `functools.partial`.
+                stateless = all(item == {} for item in now["lr_lambdas"])
+                old = {**old, "lr_lambdas": now["lr_lambdas"]} if stateless else old
             return {
                 k: convert(k, item, now.get(k) if isinstance(now, dict) else None) for k, item in old.items()
             }
