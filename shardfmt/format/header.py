@@ -83,6 +83,8 @@ class DataHeader:
         self._layouts = {
             key: pick(layouts, i, "layout") for key, i in field(described, "pieces", dict).items()
         }
+        if stray := self._layouts.keys() - self.spans.keys():
+            raise DamagedError(f"its header gives a layout to {brief(min(stray))}, and has no such entry")
 
     def piece(self, key: str, dtype: DType, layout: Layout) -> Span:
         """The entry of a piece, which must be what the manifest says it is."""

@@ -1,11 +1,19 @@
 """Layouts, meshes and rules as JSON."""
 
+from collections.abc import Callable
+
 from shardfmt.errors import DamagedError
 from shardfmt.format.strict_json import Json, brief, count, counts, expect, field
 from shardfmt.layout import Axes, Box, Flat, Hint, Layout, Mesh, Rule, Shape, Split
 from shardfmt.layout.boxes import box_shape
-from shardfmt.layout.layout import MAX_PAIRS, as_shape, checked_layout
+from shardfmt.layout.layout import MAX_DIMS, MAX_PAIRS, as_shape, checked_layout
 from shardfmt.layout.mesh import MAX_AXES
+from shardfmt.layout.rules import check_rules
+
+_RULE_FIELDS = {
+    "split": {"type", "axis", "balanced", "dim", "chunks", "unit", "repeat", "pad_to"},
+    "flat": {"type", "axis", "balanced"},
+}
 
 
 def encode_layout(layout: Layout) -> dict[str, Json]:
@@ -68,30 +76,30 @@ def _encode_rule(rule: Rule) -> dict[str, Json]:
 
 
 def decode_hint(record: Json) -> Hint | None:
-    """None for a hint with a type of rule that a later version added: a hint is never needed to read."""
-    axes = decode_axes(field(record, "mesh", list))
-    rules = [_decode_rule(rule) for rule in field(record, "rules", list)]
-    known = tuple(rule for rule in rules if rule is not None)
-    return Hint(axes, known) if len(known) == len(rules) else None
-
-
-def _decode_rule(record: Json) -> Rule | None:
-    kind = field(record, "type", str)
-    if kind not in ("split", "flat"):
+    """None for a hint with a rule or an option that a later version added: a hint is never needed to read."""
+    axes, records = decode_axes(field(record, "mesh", list)), field(record, "rules", list)
+    known = [_RULE_FIELDS.get(field(rule, "type", str), set()) for rule in records]
+    if any(rule.keys() - fields for rule, fields in zip(records, known, strict=True)):
         return None
+    rules = tuple(map(_decode_rule, records))
+    check_rules(rules, dict(axes))
+    return Hint(axes, rules)
+
+
+def _decode_rule(record: Json) -> Rule:
     axis, balanced = field(record, "axis", str), field(record, "balanced", bool, False)
-    if kind == "flat":
+    if record["type"] == "flat":
         return Flat(axis, balanced=balanced)
     return Split(
         axis,
-        field(record, "dim", int),
+        count(field(record, "dim", int), "'dim'", MAX_DIMS - 1, -MAX_DIMS),
         counts(record["chunks"], "'chunks'") if "chunks" in record else None,
-        unit=_one_or_each(record["unit"], int, "'unit'") if "unit" in record else None,
-        repeat=_one_or_each(record.get("repeat", False), bool, "'repeat'"),
+        unit=_one_or_each(record["unit"], lambda unit: count(unit, "'unit'")) if "unit" in record else None,
+        repeat=_one_or_each(record.get("repeat", False), lambda flag: expect(flag, bool, "'repeat'")),
         pad_to=count(record["pad_to"], "'pad_to'") if "pad_to" in record else None,
         balanced=balanced,
     )
 
 
-def _one_or_each(value: Json, kind: type, what: str) -> Json:
-    return [expect(item, kind, what) for item in value] if type(value) is list else expect(value, kind, what)
+def _one_or_each(value: Json, decode: Callable[[Json], Json]) -> Json:
+    return list(map(decode, value)) if type(value) is list else decode(value)

@@ -2,13 +2,12 @@
 
 import math
 import re
-from collections import Counter
 from collections.abc import Hashable
 from typing import Generic, TypeVar, get_args
 
 from xxhash import xxh3_64_hexdigest
 
-from shardfmt.errors import DamagedError, TooNewError, UsageError, some
+from shardfmt.errors import DamagedError, TooNewError, UsageError
 from shardfmt.format import limits
 from shardfmt.format.catalogue import (
     Blob,
@@ -17,26 +16,20 @@ from shardfmt.format.catalogue import (
     FileRecord,
     InlineValue,
     PerRankValue,
-    Piece,
     Placement,
-    TensorInfo,
     Value,
 )
-from shardfmt.format.dtypes import BY_CODE, DType
 from shardfmt.format.header import attachment_key, value_key
 from shardfmt.format.layouts import (
     decode_axes,
-    decode_hint,
-    decode_layout,
-    decode_shape,
     encode_hint,
     encode_layout,
 )
-from shardfmt.format.names import branches, check_name, check_path
+from shardfmt.format.names import check_name, check_path, check_tree
+from shardfmt.format.placements import decode_tensors
 from shardfmt.format.strict_json import Json, brief, count, dumps, expect, field, loads, pick
 from shardfmt.format.versions import FORMAT, PARTIAL, VERSION, check_version
 from shardfmt.layout import Hint, Layout, Shape
-from shardfmt.layout.cover import cover_fault
 
 MANIFEST = "manifest.json"
 ALGORITHM = "xxh3-64"
@@ -74,7 +67,6 @@ def encode_manifest(catalogue: Catalogue, folder: str) -> bytes:
         {"shape": shape, "pieces": [[layouts[piece.layout], files[piece.file]] for piece in placement.pieces]}
         for shape, placement in placements
     ]
-    _check_counts([[piece.layout for piece in placement.pieces] for _, placement in placements], UsageError)
     optional = {
         "mesh": catalogue.mesh,
         "hints": [encode_hint(hint) for hint in hints],
@@ -86,7 +78,7 @@ def encode_manifest(catalogue: Catalogue, folder: str) -> bytes:
         "metadata": catalogue.metadata,
         "run": catalogue.run,
     }
-    return seal(
+    data = seal(
         {
             "format": FORMAT,
             "version": VERSION,
@@ -101,6 +93,11 @@ def encode_manifest(catalogue: Catalogue, folder: str) -> bytes:
             **{key: value for key, value in optional.items() if value},
         }
     )
+    try:
+        decode_manifest(data)  # whatever its origin, nothing is committed that could not be opened
+    except (DamagedError, UsageError) as error:
+        raise UsageError(f"nothing was saved, as it would break a rule of the format: {error}") from None
+    return data
 
 
 def seal(record: dict[str, Json]) -> bytes:
@@ -159,26 +156,25 @@ def decode_manifest(data: bytes) -> Catalogue:
         save_id=_matching(_SAVE_ID, field(record, "id", str), "'id'"),
         partial=PARTIAL in record["required_features"],
         mesh=decode_axes(field(record, "mesh", list, [])),
-        metadata=record.get("metadata"),
+        metadata=field(record, "metadata", dict) if "metadata" in record else None,
         run=field(record, "run", dict, {}) or None,
         omitted=[check_name(expect(name, str, "a name")) for name in field(record, "omitted", list, [])],
     )
     field(record, "extensions", dict, {})
     paths = list(catalogue.files)
-    _decode_tensors(record, catalogue)
+    catalogue.tensors = decode_tensors(record, catalogue.files, catalogue.partial)
     for alias, target in field(record, "aliases", dict, {}).items():
         if expect(target, str, "the target of an alias") not in catalogue.tensors:
             raise DamagedError(f"the alias {brief(alias)} leads to {brief(target)}, which is not a tensor")
         catalogue.aliases[alias] = target
-    for name, value in field(record, "values", dict, {}).items():
-        catalogue.values[name] = _decode_value(name, value, paths)
+    catalogue.values = _decode_values(field(record, "values", dict, {}), paths)
     for name, index in field(record, "attachments", dict, {}).items():
         catalogue.attachments[check_name(name)] = Blob(pick(paths, index, "file"), attachment_key(name))
     for name, kind in field(record, "containers", dict, {}).items():
         if kind not in get_args(ContainerKind):
             raise DamagedError(f"the container {brief(name)} is of the unknown kind {brief(kind)}")
         catalogue.containers[name] = kind
-    _check_names(catalogue)
+    check_tree(catalogue.names(), catalogue.containers)
     return catalogue
 
 
@@ -217,71 +213,24 @@ def _decode_files(records: list[Json]) -> dict[str, FileRecord]:
     return files
 
 
-def _decode_dtype(code: str, bits: Json) -> DType:
-    if code not in BY_CODE:
-        raise TooNewError(f"uses the dtype {brief(code)}")
-    if expect(bits, int, "a number of bits") != BY_CODE[code].bits:
-        raise DamagedError(f"the dtype {code} has {BY_CODE[code].bits} bits, not {brief(bits)}")
-    return BY_CODE[code]
-
-
-def _decode_tensors(record: Json, catalogue: Catalogue) -> None:
-    dtypes = {code: _decode_dtype(code, bits) for code, bits in field(record, "dtypes", dict).items()}
-    hints = [decode_hint(hint) for hint in field(record, "hints", list, [])]
-    layouts = [decode_layout(layout) for layout in field(record, "layouts", list)]
-    files = [(path, file.rank) for path, file in catalogue.files.items()]
-    placements = [_decode_placement(item, layouts, files) for item in field(record, "placements", list)]
-    placed = [tuple([piece.layout for piece in placement.pieces]) for _, placement in placements]
-    _check_counts(placed, DamagedError)
-    faults = {
-        key: cover_fault(*key, holes_allowed=catalogue.partial)
-        for key in {(shape, held) for (shape, _), held in zip(placements, placed, strict=True)}
-    }
-    for index, ((shape, _), held) in enumerate(zip(placements, placed, strict=True)):
-        if fault := faults[shape, held]:
-            raise DamagedError(f"in placement {index}, {fault}")
-    for item in field(record, "tensors", list):
-        name, code = field(item, "name", str), field(item, "dtype", str)
-        if name in catalogue.tensors:
-            raise DamagedError(f"the name {brief(name)} is used twice")
-        if code not in dtypes:
-            raise DamagedError(f"the dtype {brief(code)} of {brief(name)} is not listed under 'dtypes'")
-        shape, placement = pick(placements, item.get("placement"), "placement")
-        hint = pick(hints, item["hint"], "hint") if "hint" in item else None
-        catalogue.tensors[name] = TensorInfo(name, dtypes[code], shape, placement, hint)
-
-
-def _decode_placement(
-    record: Json, layouts: list[Layout], files: list[tuple[str, int | None]]
-) -> tuple[Shape, Placement]:
-    shape, items = decode_shape(record, "shape"), field(record, "pieces", list)
-    if len(items) > limits.MAX_PIECES:
-        raise DamagedError(f"a placement has {len(items)} pieces, and the limit is {limits.MAX_PIECES}")
-    pieces = []
-    parts: dict[str, int] = {}
-    for item in items:
-        if type(item) is not list or len(item) != 2:
-            raise DamagedError(f"a piece must be the numbers of a layout and a file, not {brief(item)}")
-        layout, (path, rank) = pick(layouts, item[0], "layout"), pick(files, item[1], "file")
-        if layout.unsharded_shape != shape:
-            raise DamagedError(f"a tensor of shape {shape} has a piece of one of {layout.unsharded_shape}")
-        part = parts[path] = parts.get(path, -1) + 1
-        pieces.append(Piece(layout, path, rank, part))
-    return shape, Placement(pieces)
-
-
-def _check_counts(placed: list[list[Layout]] | list[tuple[Layout, ...]], error: type[Exception]) -> None:
-    pairs = sum(len(layout._boxes) for layouts in placed for layout in layouts)
-    if pairs > limits.MAX_PLACED_PAIRS or any(len(layouts) > limits.MAX_PIECES for layouts in placed):
-        raise error(
-            f"the placements hold {pairs} slice pairs; the limits are {limits.MAX_PLACED_PAIRS} in all, "
-            f"and {limits.MAX_PIECES} pieces each"
+def _decode_values(records: dict[str, Json], paths: list[str]) -> dict[str, Value]:
+    for name, record in records.items():
+        if len(expect(record, dict, "a value").keys() & {"value", "file", "per_rank"}) != 1:
+            raise DamagedError(f"the value {brief(name)} must have one of 'value', 'file' and 'per_rank'")
+    key_bytes = sum(
+        len(name.encode()) * len(field(record["per_rank"], "items", list))
+        for name, record in records.items()
+        if "per_rank" in record
+    )
+    if key_bytes > limits.MAX_PER_RANK_KEY_BYTES:
+        raise DamagedError(
+            f"the names of per-rank values, counted once for each place, take {key_bytes} bytes, "
+            f"and the limit is {limits.MAX_PER_RANK_KEY_BYTES}"
         )
+    return {name: _decode_value(name, record, paths) for name, record in records.items()}
 
 
 def _decode_value(name: str, record: Json, paths: list[str]) -> Value:
-    if len(expect(record, dict, "a value").keys() & {"value", "file", "per_rank"}) != 1:
-        raise DamagedError(f"the value {brief(name)} must have one of 'value', 'file' and 'per_rank'")
     if "value" in record:
         return InlineValue(record["value"])
     if "file" in record:
@@ -301,18 +250,3 @@ def _decode_item(key: str, item: Json, paths: list[str]) -> tuple[Blob, int] | N
     if type(item) is not list or len(item) != 2:
         raise DamagedError(f"a per-rank item must be null, or a file number and a rank, not {brief(item)}")
     return Blob(pick(paths, item[0], "file"), key), count(item[1], "a rank")
-
-
-def _check_names(catalogue: Catalogue) -> None:
-    names = Counter(map(check_name, catalogue.names()))
-    inner = branches(names)
-    if clashes := [name for name, uses in names.items() if uses > 1 or name in inner]:
-        raise DamagedError(
-            f"these names are used twice, or also have names below them: {brief(some(clashes))}"
-        )
-    if stray := catalogue.containers.keys() - inner:
-        raise DamagedError(f"these containers have nothing in them: {brief(some(sorted(stray)))}")
-    for name in (*names, *inner) if catalogue.containers else ():
-        parent, separator, key = name.rpartition("/")
-        if separator and parent in catalogue.containers and not re.fullmatch(r"0|-?[1-9][0-9]{0,18}", key):
-            raise DamagedError(f"{brief(name)} lies in a container whose keys must be integers")

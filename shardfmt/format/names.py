@@ -1,13 +1,17 @@
 """Names of tensors and values, and paths of files."""
 
 import re
-from collections.abc import Container, Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Container, Iterable, Iterator, Mapping
+from itertools import pairwise
 
 from shardfmt.errors import UsageError
 from shardfmt.format.limits import MAX_NAME_BYTES, MAX_NAME_KEYS, MAX_PATH_BYTES
 from shardfmt.format.strict_json import brief
 
 _BAD_ESCAPE = re.compile(r"%(?!25|2F)")
+_INDEX = re.compile(r"(0|[1-9][0-9]{0,18})(/|\Z)")
+_INTEGER = re.compile(r"(0|-?[1-9][0-9]{0,18})(/|\Z)")
 _PATH_PART = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,254}")
 
 
@@ -51,6 +55,25 @@ def branches(names: Iterable[str]) -> set[str]:
     """The names of all containers around `names`."""
     parents = {name.rpartition("/")[0] for name in names if "/" in name}
     return parents.union(*map(ancestors, parents))
+
+
+def check_tree(leaves: Iterable[str], containers: Mapping[str, str]) -> None:
+    """Refuse names that form no tree. It searches sorted names: `branches` can take 64 times their memory."""
+    names = sorted(map(check_name, leaves))
+    for name, following in pairwise(names):
+        if following.startswith(name) and (following == name or _below(name, names)):
+            raise UsageError(f"the name {brief(name)} is used twice, or also has names below it")
+    for container, kind in containers.items():
+        pattern, inside = _INTEGER if kind == "int_keys" else _INDEX, _below(container, names)
+        if not inside:
+            raise UsageError(f"the container {brief(container)} has nothing in it")
+        for index in inside:
+            if not pattern.match(names[index], len(container) + 1):
+                raise UsageError(f"{brief(names[index])} has a key that does not fit its container ({kind})")
+
+
+def _below(name: str, names: list[str]) -> range:
+    return range(bisect_left(names, f"{name}/"), bisect_left(names, f"{name}0"))  # "0" follows "/"
 
 
 def is_under(name: str, roots: Container[str]) -> bool:

@@ -80,5 +80,10 @@ def record_from(kind: type[R], data: object) -> R:
         raise UsageError(f"a {kind.__name__} is made from a mapping, not from a {type(data).__name__}")
     try:
         return dacite.from_dict(kind, dict(data))
-    except (dacite.DaciteError, TypeError, AttributeError) as error:
+    except dacite.DaciteFieldError as error:  # its message would print the whole value, of any size
+        fault = "is missing" if isinstance(error, dacite.MissingValueError) else "has the wrong type"
+        raise UsageError(f"not a valid {kind.__name__}: {error.field_path} {fault}") from None
+    except UsageError:
+        raise
+    except (dacite.DaciteError, TypeError, AttributeError, ValueError) as error:
         raise UsageError(f"not a valid {kind.__name__}: {error}") from None

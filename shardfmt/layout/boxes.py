@@ -11,7 +11,7 @@ Shape = tuple[int, ...]
 Box = tuple[tuple[int, int], ...]
 
 # Real layouts take a few steps per box and dimension. Only contrived ones, which would take hours, get near.
-_SWEEP_STEPS = 1 << 20
+_SWEEP_STEPS = 1 << 16
 _SWEEP_STEPS_PER_INTERVAL = 16
 
 

@@ -8,6 +8,7 @@ from shardfmt.layout.boxes import Box, Shape, describe, partition
 from shardfmt.layout.layout import Layout
 from shardfmt.layout.mesh import Hint
 from shardfmt.layout.planner import Planner
+from shardfmt.layout.rules import apply_rules
 
 
 def cells(shape: Shape, layouts: Sequence[Layout]) -> Iterator[tuple[Box, list[int]]]:
@@ -29,21 +30,26 @@ def cover_fault(shape: Shape, layouts: Sequence[Layout], *, holes_allowed: bool 
 
 
 def hint_fault(hint: Hint, shape: Shape, layouts: Sequence[Layout]) -> str | None:
-    """What is wrong with `hint`, unless each of `layouts` lies within one of the shards that it gives."""
-    try:
-        unmatched = {layout for layout in layouts if layout._real}
-        for shard in hint.layouts(shape):
-            unmatched.discard(shard)
-            if not unmatched:
-                return None
-        rest = list(unmatched)
-        planner = Planner(rest)
-        for shard in hint.layouts(shape):
+    """What is wrong with `hint`, unless each of `layouts` lies within one of the shards that it gives.
+
+    The layouts must not overlap. A position at which the rules do not apply gives no shard.
+    """
+    pieces = [layout for layout in layouts if layout._real]
+    unmatched = dict.fromkeys(pieces)
+    planner = failure = None
+    for position in hint.positions():
+        if not unmatched:
+            break
+        try:
+            shard = apply_rules(shape, hint.rules, position)
+        except UsageError as error:
+            failure = failure or f"its rules do not apply: {error}"
+            continue
+        if shard in unmatched:
+            del unmatched[shard]
+        elif shard._real:
+            planner = planner or Planner(pieces)
             for index, copies in planner.plan(shard).copies.items():
-                if sum(math.prod(copy.size) for copy in copies) == rest[index]._real:
-                    unmatched.discard(rest[index])
-            if not unmatched:
-                return None
-    except UsageError as error:
-        return f"its rules do not apply: {error}"
-    return f"its rules do not give the piece {unmatched.pop()}"
+                if sum(math.prod(copy.size) for copy in copies) == pieces[index]._real:
+                    unmatched.pop(pieces[index], None)
+    return (failure or f"its rules do not give the piece {next(iter(unmatched))}") if unmatched else None

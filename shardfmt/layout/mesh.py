@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from shardfmt.errors import UsageError
 from shardfmt.layout.boxes import Shape
 from shardfmt.layout.layout import Layout, as_shape
-from shardfmt.layout.rules import Rule, apply_rules
+from shardfmt.layout.rules import Rule, apply_rules, chunk_count
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -30,12 +30,21 @@ class Hint(NamedTuple):
     axes: Axes
     rules: tuple[Rule, ...]
 
-    def layouts(self, shape: Shape) -> Iterator[Layout]:
-        """The layout at each position on the axes that the rules use."""
+    @property
+    def weight(self) -> int:
+        """A bound on the slice pairs of all its layouts, and so on the work of making them."""
+        sizes = dict(self.axes)
+        return math.prod(sizes[rule.axis] * chunk_count(rule) for rule in self.rules)
+
+    def positions(self) -> Iterator[dict[str, tuple[int, int]]]:
+        """Each position on the axes that the rules use, as `apply_rules` takes it."""
         used = [(name, size) for name, size in self.axes if any(rule.axis == name for rule in self.rules)]
         for indices in itertools.product(*(range(size) for _, size in used)):
-            position = {name: (size, index) for (name, size), index in zip(used, indices, strict=True)}
-            yield apply_rules(shape, self.rules, position)
+            yield {name: (size, index) for (name, size), index in zip(used, indices, strict=True)}
+
+    def layouts(self, shape: Shape) -> Iterator[Layout]:
+        """The layout at each of those positions."""
+        return (apply_rules(shape, self.rules, position) for position in self.positions())
 
 
 class Mesh:

@@ -9,7 +9,10 @@ from typing import Any
 
 from shardfmt.errors import UsageError
 from shardfmt.layout.boxes import Shape
-from shardfmt.layout.layout import MAX_PAIRS, Layout, as_shape, cross
+from shardfmt.layout.layout import Layout, as_shape, cross
+
+MAX_CHUNKS = 1 << 16  # multiplied over a tensor's rules, which bounds its slice pairs
+MAX_PADDING = 1 << 20  # `pad_to`, multiplied likewise: a few real elements must not make a huge shard
 
 # A run of indices along one dimension: where it starts in the whole tensor (None for padding), its length.
 _Run = tuple[int | None, int]
@@ -130,8 +133,6 @@ def _split(rule: Split, runs: Sequence[_Run], ranks: int, index: int) -> list[_R
     chunks = rule.chunks or (length,)
     if sum(chunks) != length:
         raise UsageError(f"the chunks {chunks} do not add up to {length}, the size of dimension {rule.dim}")
-    if len(chunks) * len(runs) > MAX_PAIRS:
-        raise UsageError(f"the rules would give more than {MAX_PAIRS} slice pairs")
     kept: list[_Run] = []
     bases = itertools.accumulate(chunks, initial=0)
     options = zip(chunks, _each(rule.unit, len(chunks)), _each(rule.repeat, len(chunks)), bases, strict=False)
@@ -154,7 +155,8 @@ def _intervals(runs: Sequence[_Run]) -> list[tuple[tuple[int, int], tuple[int, i
 
 def apply_rules(shape: Shape, rules: Sequence[Rule], position: Mapping[str, tuple[int, int]]) -> Layout:
     """The layout of the rank at `position`, which gives each axis its size and the rank's index on it."""
-    _check_rules(shape, rules, position)
+    check_rules(rules, position)
+    check_dimensions(rules, shape)
     dims: list[list[_Run]] = [[(0, size)] for size in shape]
     for rule in rules:
         if isinstance(rule, Split):
@@ -167,13 +169,12 @@ def apply_rules(shape: Shape, rules: Sequence[Rule], position: Mapping[str, tupl
             start, stop = share(end - base, *position[rule.axis], rule.balanced)
             flat = (base + start, base + stop)
     intervals = [_intervals(runs) for runs in dims]
-    if math.prod(map(len, intervals)) > MAX_PAIRS:
-        raise UsageError(f"the rules would give more than {MAX_PAIRS} slice pairs")
     return Layout._from_boxes(shape, local, tuple(cross(intervals)), flat)
 
 
-def _check_rules(shape: Shape, rules: Sequence[Rule], axes: Mapping[str, object]) -> None:
-    flattened = False
+def check_rules(rules: Sequence[Rule], axes: Mapping[str, object]) -> None:
+    """Refuse rules that fit no tensor on a mesh with these axes."""
+    flattened, chunks, padding = False, 1, 1
     for rule in rules:
         if not isinstance(rule, Split | Flat):
             raise UsageError(f"a rule is a Split or a Flat, not {rule!r}")
@@ -183,7 +184,22 @@ def _check_rules(shape: Shape, rules: Sequence[Rule], axes: Mapping[str, object]
             flattened = True
         elif flattened:
             raise UsageError(f"{rule} follows a Flat; split first, then flatten")
-        elif not -len(shape) <= rule.dim < len(shape):
-            raise UsageError(f"{rule} names a dimension that the shape {shape} lacks")
+        else:
+            chunks, padding = chunks * chunk_count(rule), padding * (rule.pad_to or 1)
+        if chunks > MAX_CHUNKS or padding > MAX_PADDING:
+            raise UsageError(
+                f"multiplied over a tensor's rules, the number of chunks may be {MAX_CHUNKS} at most, "
+                f"and pad_to {MAX_PADDING}"
+            )
     if len({rule.axis for rule in rules}) < len(rules):
         raise UsageError("two rules use the same axis, so no rank would hold some of the elements")
+
+
+def check_dimensions(rules: Sequence[Rule], shape: Shape) -> None:
+    for rule in rules:
+        if isinstance(rule, Split) and not -len(shape) <= rule.dim < len(shape):
+            raise UsageError(f"{rule} names a dimension that the shape {shape} lacks")
+
+
+def chunk_count(rule: Rule) -> int:
+    return len(rule.chunks) if isinstance(rule, Split) and rule.chunks else 1

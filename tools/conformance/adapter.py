@@ -1,0 +1,113 @@
+"""shardfmt, speaking the protocol of spec/conformance.md through its public functions."""
+
+import itertools
+import json
+import sys
+
+import shardfmt as sf
+from shardfmt.format.catalogue import PerRankValue
+from shardfmt.format.dtypes import dtype_named
+from shardfmt.format.names import split_name
+from shardfmt.interop.detect import open_source
+from tools.conformance.descriptions import build, build_tensor, describe, describe_tensor
+
+_OUTCOMES = {sf.DamagedError: "damaged", sf.TooNewError: "too_new", sf.MismatchError: "incomplete"}
+
+
+def roles():
+    return ["reader", "resharder", "writer"]
+
+
+def read(path):
+    sf.verify(path)
+    checkpoint = sf.open(path)
+    catalogue = open_source(path).catalogue  # for what only `load` needs, and so is not public
+    meshes = {name: value.axes for name, value in catalogue.values.items() if isinstance(value, PerRankValue)}
+    metadata = checkpoint.metadata
+    return {
+        "tensors": [
+            _tensor(checkpoint, name) for name in checkpoint.tensors if name not in checkpoint.aliases
+        ],
+        "values": {
+            name: describe(checkpoint.values[name]) for name in checkpoint.values if name not in meshes
+        },
+        "per_rank": {name: _per_rank(checkpoint.values[name], axes) for name, axes in meshes.items()},
+        "attachments": {name: data.hex() for name, data in checkpoint.attachments.items()},
+        "metadata": None if metadata.custom_metas is None else describe(metadata.custom_metas),
+        "aliases": dict(checkpoint.aliases),
+        "containers": catalogue.containers,
+        "omitted": catalogue.omitted,
+        "mesh": list(metadata.mesh.items()),
+    }
+
+
+def _tensor(checkpoint, name):
+    try:
+        return {"name": name, **describe_tensor(checkpoint.read(name))}
+    except sf.MismatchError:
+        info = checkpoint.tensors[name]
+        return {"name": name, "dtype": dtype_named(info.dtype).code, "shape": info.shape, "data": None}
+
+
+def _per_rank(values, axes):
+    places = itertools.product(*(range(size) for _, size in axes))
+    return {"mesh": axes, "items": [describe(values[place]) if place in values else None for place in places]}
+
+
+def shard(path, name, layout=None, hint=None, place=None):
+    checkpoint = sf.open(path)
+    if hint is None:
+        pairs = [sf.SlicesPair(_slices(pair["local"]), _slices(pair["global"])) for pair in layout["pairs"]]
+        wanted = sf.Layout(layout["unsharded_shape"], layout["local_shape"], pairs, layout.get("flat_range"))
+    else:
+        rules = [{"split": sf.Split, "flat": sf.Flat}[rule.pop("type")](**rule) for rule in hint["rules"]]
+        wanted = sf.Mesh(**dict(hint["mesh"])).layout(checkpoint.tensors[name].shape, *rules, rank=place)
+    described = describe_tensor(checkpoint.read(name, wanted))
+    return {"shape": described["shape"], "data": described["data"]}
+
+
+def _slices(box):
+    return tuple(slice(*interval) for interval in box)
+
+
+def reshard(path, destination, sizes):
+    sf.reshard(path, destination, mesh=sizes)
+
+
+def write(destination, content):
+    leaves = {tensor["name"]: build_tensor(tensor) for tensor in content["tensors"]}
+    leaves |= {alias: leaves[target] for alias, target in content["aliases"].items()}
+    leaves |= {name: build(value) for name, value in content["values"].items()}
+    sf.save(
+        _tree({tuple(split_name(name)): leaf for name, leaf in leaves.items()}, (), content["containers"]),
+        destination,
+        metadata=content["metadata"] and build(content["metadata"]),
+        attachments={name: bytes.fromhex(data) for name, data in content["attachments"].items()},
+    )
+
+
+def _tree(leaves, here, containers):
+    """The leaf or the container that the keys `here` lead to."""
+    if here in leaves:
+        return leaves[here]
+    keys = dict.fromkeys(path[len(here)] for path in leaves if path[: len(here)] == here)
+    items = {key: _tree(leaves, (*here, key), containers) for key in keys}
+    kind = next((kind for name, kind in containers.items() if tuple(split_name(name)) == here), None)
+    if kind == "int_keys":
+        return {int(key): item for key, item in items.items()}
+    return (
+        {"list": list, "tuple": tuple}[kind](items[key] for key in sorted(keys, key=int)) if kind else items
+    )
+
+
+def answer(request):
+    operations = {operation.__name__: operation for operation in (roles, read, shard, reshard, write)}
+    try:
+        return {"ok": operations[request.pop("op")](**request)}
+    except sf.CheckpointError as error:
+        return {"error": _OUTCOMES.get(type(error), "other"), "message": str(error)}
+
+
+if __name__ == "__main__":
+    for line in sys.stdin.buffer:
+        print(json.dumps(answer(json.loads(line))), flush=True)

@@ -1,0 +1,1 @@
+"""Makes the corpus from the specification alone. Nothing here may import shardfmt."""
