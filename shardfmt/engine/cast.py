@@ -14,6 +14,10 @@ from shardfmt.storage import Buffer
 if TYPE_CHECKING:
     import torch
 
+# torch works on fewer than 32,768 elements in the calling thread. Its pool would fight with our threads for
+# the cores, which made a cast several times slower.
+SERIAL_ELEMENTS = 32_000
+
 _WORKING_BYTES = 32  # for one element: its widened copy, the result, and what the range check makes
 _EXPONENTS_ONLY = BY_CODE["F8_E8M0"]
 
@@ -34,9 +38,9 @@ def cast_chunks(
     Each chunk holds whole elements, and is valid until the next. So is each result.
     """
     if source is target:
-        yield from map(memoryview, chunks)
+        yield from (memoryview(chunk) for chunk in chunks)
         return
-    step = max(window_bytes // _WORKING_BYTES, 1) * source.itemsize
+    step = max(min(window_bytes // _WORKING_BYTES, SERIAL_ELEMENTS), 1) * source.itemsize
     for chunk in chunks:
         for start in range(0, len(chunk), step):
             result = cast_values(tensor_over(memoryview(chunk)[start : start + step], source), target, name)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from shardfmt.engine.cast import cast_values
+from shardfmt.engine.cast import SERIAL_ELEMENTS, cast_values
 from shardfmt.engine.groups import Group
 from shardfmt.engine.job import WriteReport, check_apart, start_job
 from shardfmt.engine.meter import ProgressCallback
@@ -169,19 +169,26 @@ def _windows(terms: Sequence[_Term], layout: Layout, window_bytes: int) -> Itera
 
 
 def _mean(terms: Sequence[_Term], window_bytes: int, layout: Layout) -> Iterator[memoryview]:
-    _, (name, dtype, *_), _ = terms[0]
-    dtype = _parts(dtype) or dtype
+    import torch
+
+    _, (name, stored, *_), _ = terms[0]
+    dtype = _parts(stored) or stored
     counted = [term for term in terms if term.weight]  # zero times an infinity would be NaN
+    divisor = math.fsum(term.weight for term in counted)
+    room = min(window_bytes // _WORKING_BYTES, layout._numel) * stored.itemsize // dtype.itemsize
+    sums = torch.empty(room, dtype=torch.float64, device="cpu")
     for contents in _windows(counted, layout, window_bytes):
-        products = (
-            tensor_over(content, dtype).double() * term.weight
-            for content, term in zip(contents, counted, strict=True)
-        )
-        total = next(products)
-        for product in products:
-            total += product
-        result = cast_values(total.div_(math.fsum(term.weight for term in counted)), dtype, name)
-        yield memory_of(result)
+        for term, content in zip(counted, contents, strict=True):
+            values = tensor_over(content, dtype)
+            totals = sums[: len(values)].split(SERIAL_ELEMENTS)
+            for total, part in zip(totals, values.split(SERIAL_ELEMENTS), strict=True):
+                if term is counted[0]:
+                    total.copy_(part).mul_(term.weight)
+                else:
+                    total.add_(part.double().mul_(term.weight))
+        for total in totals:
+            result = cast_values(total.div_(divisor), dtype, name)
+            yield memory_of(result)
 
 
 def _first(terms: Sequence[_Term], window_bytes: int, layout: Layout) -> Iterator[bytes]:
