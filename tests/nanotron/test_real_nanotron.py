@@ -15,6 +15,11 @@ from tests.nanotron.trainer import joined, run_config, shards, start_trainer, st
 from tests.ranks import run_ranks
 
 STEPS = 3
+MOVES = {
+    "tied stages": ({"tp": 2, "pp": 2}, {"tp": 1, "pp": 2, "dp": 2, "zero": 1}),
+    "ZeRO-1 to 0": ({"tp": 2, "dp": 2, "zero": 1}, {"tp": 4}),
+    "under DDP": ({"tp": 1, "dp": 2}, {"tp": 2, "dp": 2}),
+}
 
 
 @pytest.fixture(scope="module")
@@ -59,19 +64,22 @@ def _train(trainer, folder):
     return saved, shards(trainer)
 
 
-@pytest.fixture(scope="module", params=[{"tp": 2, "pp": 2}, {"tp": 2, "dp": 2, "zero": 1}], ids=str)
-def trained(request, package, tmp_path_factory):
+@pytest.fixture(scope="module", params=MOVES)
+def move(request):
+    return MOVES[request.param]
+
+
+@pytest.fixture(scope="module")
+def trained(move, package, tmp_path_factory):
     """A run folder, the state that was saved in it, and the state one step later."""
     folder = tmp_path_factory.mktemp("run")
-    ranks = launch(package, run_config(folder, **request.param), folder, _train, folder)
+    ranks = launch(package, run_config(folder, **move[0]), folder, _train, folder)
     return folder, *map(joined, zip(*ranks, strict=True))
 
 
 @pytest.fixture
-def sizes(trained):
-    """Sizes that differ from the saved ones in tp and in the ZeRO stage."""
-    was_staged = sf.open(trained[0]).metadata.pp > 1
-    return {"tp": 1, "pp": 2, "dp": 2, "zero": 1} if was_staged else {"tp": 4, "pp": 1, "dp": 1, "zero": 0}
+def sizes(move):
+    return {"pp": 1, "dp": 1, "zero": 0, **move[1]}
 
 
 def test_both_formats_hold_the_trainer_s_state(trained):
