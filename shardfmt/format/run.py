@@ -97,8 +97,12 @@ def encode_stamp(stamp: Stamp, folder: str) -> dict[str, Json]:
         "step": stamp.step,
         "commit": stamp.commit,
         "time": stamp.time,
-        "metrics": {name: x if math.isfinite(x) else str(x) for name, x in stamp.metrics.items()},
+        "metrics": encode_metrics(stamp.metrics),
     }
+
+
+def encode_metrics(metrics: Mapping[str, float]) -> dict[str, Json]:
+    return {name: value if math.isfinite(value) else str(value) for name, value in metrics.items()}
 
 
 def decode_stamp(manifest: bytes, folder: str) -> Stamp:

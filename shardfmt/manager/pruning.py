@@ -166,11 +166,12 @@ def _mark(folder: RunFolder, item: Doomed) -> None:
 def _delete(store: Store, item: Doomed, hook: DeleteHook | None) -> None:
     """Only the manifest and data of that one save go. Whatever else was put in its folder stays."""
     place = store.child(item.folder)
-    if hook is not None and item.entry["status"] != UNFINISHED:
+    checkpoint = item.entry["status"] != UNFINISHED
+    if hook is not None and checkpoint:
         hook(place.url())
         return
     stamp = read_stamp(store, item.folder, {})
-    if stamp is not None and stamp.save_id == item.save_id:
+    if stamp is not None and (checkpoint if stamp.damage else stamp.save_id == item.save_id):
         place.delete(MANIFEST)
     elif stamp is not None and not item.save_id:
         return  # it was repaired or replaced since the plan was made

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from shardfmt.errors import UsageError
+from shardfmt.errors import UsageError, some, warn
 from shardfmt.format.run import Stamp
 from shardfmt.format.strict_json import brief
 from shardfmt.manager.arguments import optional_count
@@ -47,6 +47,17 @@ class Retention:
         scored = self.skip_poor and self.metric in new.metrics
         return scored and all(stamp is not new for stamp in self._earned([*rivals, new]))
 
+    def check_scores(self, stamps: Sequence[Stamp]) -> None:
+        """Before pruning by a metric that has not just been given to a save, and so may be misspelt."""
+        unscored = [stamp.step for stamp in stamps if self.keep_best and self.metric not in stamp.metrics]
+        if unscored and len(unscored) == len(stamps):
+            known = some(sorted({name for stamp in stamps for name in stamp.metrics})) or "none"
+            raise UsageError(
+                f"no checkpoint has the metric {self.metric!r}, so none is pruned; they have {known}"
+            )
+        if unscored:
+            warn(f"these steps have no metric {self.metric!r}, so they cannot be the best: {some(unscored)}")
+
     def best(self, stamps: Sequence[Stamp]) -> list[Stamp]:
         """Those with a score that is not NaN, best first."""
         if self.metric is None:
@@ -60,13 +71,14 @@ class Retention:
             yield from (stamp for stamp in stamps if stamp.step % self.keep_every == 0)
 
     def _ranked(self, stamps: Sequence[Stamp]) -> list[Stamp]:
-        """Numbers, then NaN, then no score. The sort is stable, so the newer wins a tie."""
+        """Numbers, then NaN, then no score. The newer wins a tie."""
 
-        def rank(stamp: Stamp) -> tuple[bool, bool, float]:
+        def rank(stamp: Stamp) -> tuple[bool, bool, float, int]:
             loss = self._loss(stamp)
-            return self.metric not in stamp.metrics, math.isnan(loss), 0 if math.isnan(loss) else loss
+            unusable = math.isnan(loss)
+            return self.metric not in stamp.metrics, unusable, 0 if unusable else loss, -stamp.step
 
-        return sorted(stamps[::-1], key=rank)
+        return sorted(stamps, key=rank)
 
     def _loss(self, stamp: Stamp) -> float:
         score = stamp.metrics.get(self.metric or "", math.nan)

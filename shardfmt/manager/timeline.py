@@ -17,7 +17,7 @@ from shardfmt.format.run_history import History
 from shardfmt.format.strict_json import Json
 from shardfmt.layout import Mesh
 from shardfmt.manager.folder import Keepers, RunFolder
-from shardfmt.manager.listing import find
+from shardfmt.manager.listing import find, live_stamps
 from shardfmt.manager.pruning import DeleteHook, PruneReport, carry_out, check_latest, plan_prune
 from shardfmt.manager.retention import Retention
 
@@ -86,6 +86,7 @@ class Timeline:
         def plan(history: History) -> Json:
             planned = plan_prune(history, self.folder.store, self.retention, set_aside)
             if planned.doomed:
+                self.retention.check_scores(live_stamps(history))
                 check_latest(history, self.folder.store)
             return planned
 
