@@ -76,6 +76,9 @@ def s3_server() -> Iterator[S3Server]:
         finally:
             process.kill()
             process.wait()
+            for port in (master, volume, filer, s3):  # no flag moves these sockets
+                for left in Path("/tmp").glob(f"seaweedfs-*-grpc-{port + _GRPC_OFFSET}.sock"):
+                    left.unlink(missing_ok=True)
 
 
 def _flags(folder: Path, master: int, volume: int, filer: int, s3: int) -> list[str]:
@@ -121,11 +124,14 @@ def _free_ports(count: int) -> list[int]:
 
 
 def _prepare(filer: int, s3: int) -> bool:
-    """Make the bucket by passing a file through it, which also shows that data can be stored."""
+    """Make the bucket by passing a file through it.
+
+    A new master takes one write and then none for some 13 seconds. The second write waits that out here.
+    """
     file = f"/buckets/{BUCKET}/ready"
     return (
         _succeeds(s3, "GET", "/status")
-        and _succeeds(filer, "PUT", file, bytes(1 << 16))
+        and all(_succeeds(filer, "PUT", file, bytes(1 << 16)) for _ in range(2))
         and _succeeds(filer, "DELETE", file)
     )
 

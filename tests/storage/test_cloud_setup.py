@@ -1,17 +1,20 @@
 """How a cloud store is configured, and how it lives with forks, pickles and the end of the process."""
 
+import base64
+import json
 import multiprocessing
 import os
 import pickle
 import subprocess
 import sys
 import threading
+from urllib.parse import unquote
 
 import pytest
 
 from shardfmt.errors import StorageError, UsageError
 from shardfmt.storage import open_store
-from tests.buckets import faulty_proxy
+from tests.buckets import ALWAYS, faulty_proxy
 from tests.ranks import outcome
 from tests.storage.test_contract import LARGE, content, put
 from tools.s3_server import ACCESS_KEY, SECRET_KEY
@@ -69,6 +72,33 @@ def test_clients_that_cannot_serve_are_refused(s3, tmp_path):
         open_store(client_for(s3, "run", allow_http=True))
     with pytest.raises(UsageError, match="LocalStore cannot hold"):
         open_store(obstore.store.LocalStore(tmp_path))
+
+
+@pytest.mark.usefixtures("bucket")
+@pytest.mark.parametrize("scheme", ["gs", "az"])
+def test_other_clouds_are_set_up_from_their_variables(scheme):
+    """Only that: the proxy refuses every request, and no server of either kind stands behind it."""
+    with faulty_proxy() as proxy:
+        endpoint = os.environ["AWS_ENDPOINT_URL"]
+        account = dict.fromkeys(["private_key", "private_key_id", "client_email"], "")
+        os.environ.update(
+            GOOGLE_BASE_URL=endpoint,
+            GOOGLE_SERVICE_ACCOUNT_KEY=json.dumps(
+                {**account, "gcs_base_url": endpoint, "disable_oauth": True}
+            ),
+            AZURE_STORAGE_ENDPOINT=endpoint,
+            AZURE_STORAGE_ACCOUNT_NAME="dummy",
+            AZURE_STORAGE_ACCOUNT_KEY=base64.b64encode(b"dummy").decode(),
+        )
+        kind = obstore.store.GCSStore if scheme == "gs" else obstore.store.AzureStore
+        proxy.inject(403, times=ALWAYS)
+        for location in (
+            f"{scheme}://box/run",
+            kind("box", prefix="run", client_options={"allow_http": True}),
+        ):
+            with pytest.raises(StorageError, match=f"cannot read {scheme}://box/run/file: .*403"):
+                pickle.loads(pickle.dumps(open_store(location))).read("file", 1)
+        assert [unquote(line) for line in proxy.requests] == ["GET /box/run/file"] * 2
 
 
 def test_a_pickle_holds_no_credentials(bucket):
