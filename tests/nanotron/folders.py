@@ -27,6 +27,7 @@ LAYER = {
     "post_attention_layernorm.weight": ((HIDDEN,), None, None),
     "mlp.gate_up_proj.weight": ((2 * INTERMEDIATE, HIDDEN), 0, [INTERMEDIATE, INTERMEDIATE]),
     "mlp.down_proj.weight": ((HIDDEN, INTERMEDIATE), 1, None),
+    "mlp.down_proj.bias": ((HIDDEN,), None, None),
 }
 
 
@@ -42,6 +43,7 @@ class Run:
     version: str = "1.5"
     scheduler_per_rank: bool = True
     divisible_by: int = 1
+    row_bias: bool = False
     tensors: dict = field(default_factory=dict)
 
     def __post_init__(self):
@@ -56,6 +58,8 @@ class Run:
             FINAL_NORM: ((HIDDEN,), None, None),
             **({} if self.tied else {HEAD: rows}),
         }
+        if not self.row_bias:
+            self.parameters = {name: p for name, p in self.parameters.items() if not name.endswith(".bias")}
         keys = [key for key in STATE_KEYS if (self.masters if key == "master" else self.stepped)]
         for name, (shape, _, _) in self.parameters.items():
             dtypes = {f"optimizer/state/{name}/{key}": torch.float32 for key in keys}
@@ -90,8 +94,9 @@ class _Writer:
         self.stages[-1] += [FINAL_NORM, *([EMBEDDING] * (self.pp > 1) if run.tied else [HEAD])]
 
     def write(self):
-        for pp, names in enumerate(self.stages):
+        for pp, stage in enumerate(self.stages):
             for tp in range(self.tp):
+                names = [name for name in stage if tp == 0 or not name.endswith("down_proj.bias")]
                 for name in names:
                     if name != EMBEDDING or pp == 0:
                         self.weight(name, pp, tp)
@@ -119,7 +124,7 @@ class _Writer:
     def weight(self, name, pp, tp):
         shape, dim, chunks = self.run.parameters[name]
         data = {"data": self.shard(name, self.run.tensors[f"model/{name}"], tp).contiguous()}
-        stem = "model/" + name.replace(".weight", "/model_weight").replace(".", "/")
+        stem = "model/" + "/model_".join(name.rsplit(".", 1)).replace(".", "/")
         if dim is None:
             return save_file(data, self.path(f"{stem}.safetensors"), {})
 

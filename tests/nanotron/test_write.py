@@ -43,6 +43,7 @@ def sizes(tp=1, dp=1, zero=0, stages=None):
         ),
         pytest.param({"version": "1.3", "scheduler_per_rank": False}, {"stages": [2, 0]}, {}, id="1.3"),
         pytest.param({"version": "1.4", "scheduler_per_rank": False}, {}, {"tp": 2}, id="early 1.4"),
+        pytest.param({"row_bias": True}, {"tp": 2, "dp": 3, "zero": 1}, {"tp": 2}, id="a bias on tp rank 0"),
         pytest.param({"version": "1.4"}, {}, {"tp": 2}, id="late 1.4"),
     ],
 )

@@ -4,7 +4,9 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
+from shardfmt.format.groups import PerGroup
 from shardfmt.format.limits import MAX_PIECES
 from shardfmt.format.strict_json import Json, count, expect
 from shardfmt.layout import Shape, Split
@@ -16,6 +18,7 @@ VOCABULARY = (EMBEDDING, HEAD)
 
 _LAYER = re.compile(r"model\.decoder\.([0-9]{1,7})\.pp_block\.(.+)")
 _BY_HEAD = ("attn.qkv_proj.weight", "attn.qkv_proj.bias", "attn.o_proj.weight")
+_KV_HEADS = ("num_key_value_heads", "num_kv_heads")  # the second is Starcoder2's
 _NORMS = ("input_layernorm.weight", "post_attention_layernorm.weight")
 _DENSE = ("mlp.gate_up_proj.weight", "mlp.down_proj.weight")
 _EXPERTS = (
@@ -44,7 +47,8 @@ class Model:
         self.hidden = self._size("hidden_size")
         self.intermediate = self._size("intermediate_size")
         self.heads = self._size("num_attention_heads")
-        self.kv_heads = self._size("num_key_value_heads") if config.get("num_key_value_heads") else self.heads
+        stated = next(filter(config.get, _KV_HEADS), None)
+        self.kv_heads = self._size(stated) if stated else self.heads
 
     def _size(self, key: str) -> int:
         if not self.known and type(self.config.get(key)) is not int:
@@ -116,3 +120,20 @@ class Model:
         if self.tied and homes.get(EMBEDDING, pp - 1) != pp - 1:
             stages[-1].append(EMBEDDING)
         return stages
+
+
+def row_biases(rules: Mapping[str, Split | None]) -> set[str]:
+    """The biases of row-parallel layers. Each must be added once, so only tp rank 0 has it."""
+    rows = (name for name, rule in rules.items() if rule and rule.dim == 1 and name.endswith(".weight"))
+    biases = {f"{name.removesuffix('.weight')}.bias" for name in rows}
+    return {name for name in biases if name in rules and rules[name] is None}
+
+
+def groups_of(merged: PerGroup, parameters: Iterable[str]) -> PerGroup:
+    """The groups of a rank that has `parameters`. Those of a single parameter come and go with it."""
+    values: dict[str, Any] = merged.by_parameter()
+    held = [name for name in parameters if name in values]
+    if all(len(names) <= 1 for _, names in merged.groups):
+        return PerGroup([(values[name], [name]) for name in held])
+    members = [(value, set(names)) for value, names in merged.groups]
+    return PerGroup([(value, [name for name in held if name in names]) for value, names in members])

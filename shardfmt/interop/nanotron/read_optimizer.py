@@ -17,7 +17,7 @@ from shardfmt.format.typed import MAX_TYPED_BYTES, read_typed_json
 from shardfmt.format.values import encode_value
 from shardfmt.interop.nanotron import paths
 from shardfmt.interop.nanotron.paths import Rank, Topology
-from shardfmt.interop.nanotron.read_weights import Weight
+from shardfmt.interop.nanotron.read_weights import Weight, first_rank_only
 from shardfmt.interop.nanotron.zero import FLAT, ZERO_TYPE, flat_layout
 from shardfmt.interop.torch_file import StoredTensor, read_torch_file
 from shardfmt.layout import Hint, Layout
@@ -61,9 +61,13 @@ def read_optimizer(
         paths.rank_path(paths.OPTIMIZER, rank, sizes, zero=zero): rank for rank in sizes.writers(zero=zero)
     }
     paths.check_files(store, found, ranks)
-    files = run_all(
-        lambda path: _read_file(store, path, ranks[path], assumed[ranks[path].pp]), ranks, threads
-    )
+    lone = first_rank_only(weights)
+
+    def read(path: str) -> _RankFile:
+        rank = ranks[path]
+        return _read_file(store, path, rank, [n for n in assumed[rank.pp] if not (rank.tp and n in lone)])
+
+    files = run_all(read, ranks, threads)
     optimizer = Optimizer(sizes)
     for _, stage in itertools.groupby(files, key=lambda file: file.rank.pp):
         _add_stage(store, optimizer, list(stage), weights, zero)
@@ -156,9 +160,10 @@ def _add_stage(
             raise damaged(store.url(file.path), f"it disagrees with {first.path} on {some(odd, 3)}")
     earlier = {name for groups in optimizer.groups for name in groups.by_parameter()}
     optimizer.groups.append(first.groups)
+    lone, first_ranks = first_rank_only(weights), [file for file in files if not file.rank.tp]
     for parameter, entry in first.state.items():
-        weight = weights[parameter]
-        holders = list(_holders(store, files, parameter, weight, sizes.dp if zero else None))
+        weight, owners = weights[parameter], first_ranks if parameter in lone else files
+        holders = list(_holders(store, owners, parameter, weight, sizes.dp if zero else None))
         if parameter in earlier:  # a tied one, whose state each of its stages keeps
             continue
         for key, saved in entry.items():

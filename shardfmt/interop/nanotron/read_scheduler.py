@@ -1,6 +1,6 @@
 """Reads the `lr_scheduler` folder, and keys its per-group lists by parameter."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from shardfmt.engine.threads import run_all
@@ -9,7 +9,8 @@ from shardfmt.format.catalogue import UnreadableValue, Value
 from shardfmt.format.groups import PerGroup, is_group_list
 from shardfmt.format.strict_json import blame, expect
 from shardfmt.interop.nanotron import paths
-from shardfmt.interop.nanotron.paths import Topology
+from shardfmt.interop.nanotron.model import groups_of
+from shardfmt.interop.nanotron.paths import Rank, Topology
 from shardfmt.interop.nanotron.read_optimizer import mapping, merged_value
 from shardfmt.interop.torch_file import Refused, read_torch_file
 from shardfmt.storage import Store
@@ -18,28 +19,34 @@ _MIRRORED = {"base_lrs": "initial_lr", "_last_lr": "lr"}  # what a group's own s
 
 
 def read_scheduler(
-    store: Store, sizes: Topology, stages: Sequence[PerGroup] | Sequence[list[str]], threads: int
+    store: Store,
+    sizes: Topology,
+    stages: Sequence[PerGroup] | Sequence[list[str]],
+    lone: Container[str],
+    threads: int,
 ) -> tuple[Value, bool] | None:
     """The state, and whether each rank has a file for it. None if there is no scheduler.
 
     `stages` has each stage's groups, or just its parameters if the checkpoint has no optimizer.
+    Only tp rank 0 has the parameters in `lone`.
     """
     found = paths.files_in(store, paths.SCHEDULER_FOLDER)
     if not found:
         return None
     per_rank = list(found) != [paths.SINGLE_SCHEDULER]
-    homes = {paths.SINGLE_SCHEDULER: 0}
+    homes = {paths.SINGLE_SCHEDULER: Rank()}
     if per_rank:
-        homes = {paths.rank_path(paths.SCHEDULER_FOLDER, r, sizes): r.pp for r in sizes.writers(zero=False)}
+        homes = {paths.rank_path(paths.SCHEDULER_FOLDER, r, sizes): r for r in sizes.writers(zero=False)}
     paths.check_files(store, found, homes)
     saved = run_all(lambda path: read_torch_file(store, path), homes, threads)
     if refused := next(_refusals(saved), None):
         return UnreadableValue(refused.reason), per_rank
     states = []
-    for (path, stage), state in zip(homes.items(), saved, strict=True):
+    for (path, rank), state in zip(homes.items(), saved, strict=True):
+        stage = _without(stages[rank.pp], lone) if rank.tp else stages[rank.pp]
         with blame(store.url(path)):
-            keyed = _keyed(mapping(state, "what it holds"), stages[stage])
-            if keyed is None and isinstance(stages[stage], PerGroup):
+            keyed = _keyed(mapping(state, "what it holds"), stage)
+            if keyed is None and isinstance(stage, PerGroup):
                 raise DamagedError("it is for another number of parameter groups than its stage has")
         if keyed is None:
             return UnreadableValue("without the optimizer, its groups cannot be told apart"), per_rank
@@ -47,6 +54,12 @@ def read_scheduler(
     if not per_rank:
         states += [_for_stage(states[0], stages[0], stage) for stage in stages[1:]]
     return merged_value(store.url(paths.SCHEDULER_FOLDER), states), per_rank
+
+
+def _without(stage: PerGroup | list[str], absent: Container[str]) -> PerGroup | list[str]:
+    names = stage.by_parameter() if isinstance(stage, PerGroup) else stage
+    kept = [name for name in names if name not in absent]
+    return groups_of(stage, kept) if isinstance(stage, PerGroup) else kept
 
 
 def _refusals(node: object) -> Iterator[Refused]:

@@ -12,7 +12,7 @@ from shardfmt.format.catalogue import Piece, Placement, TensorInfo
 from shardfmt.format.dtypes import DType
 from shardfmt.format.strict_json import blame, damaged
 from shardfmt.interop.nanotron import paths
-from shardfmt.interop.nanotron.model import HEAD, Model
+from shardfmt.interop.nanotron.model import HEAD, Model, row_biases
 from shardfmt.interop.nanotron.paths import Rank, Topology, WeightFile
 from shardfmt.layout import Hint, Layout, Shape, SlicesPair, Split
 from shardfmt.layout.cover import cover_fault
@@ -52,6 +52,12 @@ class Weight(NamedTuple):
             pieces.setdefault(layout, Piece(layout, path, rank, offset=offset))
         hint = Hint(sizes.axes, self.rules) if self.rules else None
         return TensorInfo(name, self.dtype, self.shape, Placement(pieces.values()), hint)
+
+
+def first_rank_only(weights: Mapping[str, Weight]) -> set[str]:
+    """The parameters that only tp rank 0 has."""
+    ruled = {name: weight.rules for name, weight in weights.items() if weight.rules is not None}
+    return row_biases({name: rules[0] if rules else None for name, rules in ruled.items()})
 
 
 def read_weights(store: Store, tp: int, model: Model, threads: int) -> tuple[dict[str, Weight], int, int]:

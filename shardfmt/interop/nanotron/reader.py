@@ -17,7 +17,7 @@ from shardfmt.interop.nanotron.model import EMBEDDING, HEAD, Model
 from shardfmt.interop.nanotron.paths import Topology
 from shardfmt.interop.nanotron.read_optimizer import Optimizer, read_optimizer
 from shardfmt.interop.nanotron.read_scheduler import read_scheduler
-from shardfmt.interop.nanotron.read_weights import Weight, read_weights
+from shardfmt.interop.nanotron.read_weights import Weight, first_rank_only, read_weights
 from shardfmt.storage import Listing, Store
 
 T = TypeVar("T")
@@ -64,7 +64,8 @@ def open_nanotron(store: Store) -> Source:
     homes = _homes(weights, model, pp)
     assumed = model.stage_parameters(homes, pp)
     optimizer = read_optimizer(store, sizes, weights, assumed, source.threads) or Optimizer(sizes)
-    scheduler = read_scheduler(store, optimizer.sizes, optimizer.groups or assumed, source.threads)
+    stages = optimizer.groups or assumed
+    scheduler = read_scheduler(store, optimizer.sizes, stages, first_rank_only(weights), source.threads)
 
     _add_tensors(catalogue, weights, homes, optimizer)
     if model.tied and EMBEDDING in weights:

@@ -8,8 +8,8 @@ from shardfmt.format.catalogue import TensorInfo
 from shardfmt.format.groups import PerGroup
 from shardfmt.interop.nanotron import paths
 from shardfmt.interop.nanotron.contents import Contents
-from shardfmt.interop.nanotron.model import EMBEDDING, VOCABULARY
-from shardfmt.interop.nanotron.paths import Topology
+from shardfmt.interop.nanotron.model import EMBEDDING, VOCABULARY, groups_of, row_biases
+from shardfmt.interop.nanotron.paths import Rank, Topology
 from shardfmt.layout import Flat, Layout, Shape, SlicesPair, Split
 from shardfmt.layout.layout import as_shape, is_whole
 from shardfmt.layout.rules import apply_rules
@@ -31,6 +31,7 @@ class Target:
         self._real_rows, self.vocabulary = self._vocabulary(vocab_size)
         self.rules = {name: self._rule(name, tensor) for name, tensor in contents.weights.items()}
         self._shards = {name: self._divide(name) for name in contents.weights}
+        self._row_biases = row_biases(self.rules)
         self.homes = self._homes()
         self._stages = self._model.stage_parameters(self.homes, self.sizes.pp)
 
@@ -58,15 +59,10 @@ class Target:
             ]
         )
 
-    def groups(self, merged: PerGroup, stage: int) -> PerGroup:
-        """The groups of one stage's optimizer, in the order in which nanotron makes them."""
-        values = merged.by_parameter()
-        held = [name for name in self._stages[stage] if name in values]
-        if all(len(names) <= 1 for _, names in merged.groups):
-            return PerGroup([(values[name], [name]) for name in held])
-        members = [set(names) for _, names in merged.groups]
-        pairs = zip(merged.groups, members, strict=True)
-        return PerGroup([(value, [name for name in held if name in names]) for (value, _), names in pairs])
+    def groups(self, merged: PerGroup, rank: Rank) -> PerGroup:
+        """The groups of one rank's optimizer, in the order in which nanotron makes them."""
+        absent = self._row_biases if rank.tp else ()
+        return groups_of(merged, (name for name in self._stages[rank.pp] if name not in absent))
 
     def _check_heads(self) -> None:
         model, tp = self._model, self.sizes.tp

@@ -28,15 +28,16 @@ def has_masters(contents: Contents) -> bool:
 
 
 def optimizer_files(contents: Contents, target: Target, window: int) -> Iterator[OutputFile]:
-    if contents.groups is None:
+    merged = contents.groups
+    if merged is None:
         return
     _check_state(contents)
     sizes = target.sizes
-    stages = [target.groups(contents.groups, stage) for stage in range(sizes.pp)]
+    stages = [target.groups(merged, Rank(pp=stage)) for stage in range(sizes.pp)]
     loads = [_stage_bytes(contents, target, groups) for groups in stages]
 
     def chunks(rank: Rank) -> Iterator[Buffer]:
-        return torch_file_chunks(_state_dict(contents, target, stages[rank.pp], rank, window))[1]
+        return torch_file_chunks(_state_dict(contents, target, target.groups(merged, rank), rank, window))[1]
 
     for rank in sizes.writers(zero=target.zero):
         path = paths.rank_path(paths.OPTIMIZER, rank, sizes, zero=target.zero)
@@ -125,17 +126,16 @@ def scheduler_files(contents: Contents, target: Target) -> Iterator[OutputFile]:
     if state is None:
         return
 
-    def encode(stage: int) -> bytes:
+    def encode(rank: Rank) -> bytes:
         lists = {
-            key: target.groups(value, stage) for key, value in state.items() if isinstance(value, PerGroup)
+            key: target.groups(value, rank) for key, value in state.items() if isinstance(value, PerGroup)
         }
         plain = state | {key: [item for item, _ in value.groups] for key, value in lists.items()}
         return b"".join(map(bytes, torch_file_chunks(plain)[1]))
 
     per_rank = dialect.scheduler_per_rank
     if not (dialect.version >= _PER_RANK_SINCE if per_rank is None else per_rank):
-        yield small_file(paths.SINGLE_SCHEDULER, encode(0))
+        yield small_file(paths.SINGLE_SCHEDULER, encode(Rank()))
         return
-    stages = [encode(stage) for stage in range(sizes.pp)]
     for rank in sizes.writers(zero=False):
-        yield small_file(paths.rank_path(paths.SCHEDULER_FOLDER, rank, sizes), stages[rank.pp])
+        yield small_file(paths.rank_path(paths.SCHEDULER_FOLDER, rank, sizes), encode(rank))
