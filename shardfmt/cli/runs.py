@@ -43,7 +43,9 @@ def prune(
         int | None, typer.Option(metavar="N", help="Keep each multiple of N steps.")
     ] = None,
     metric: Annotated[str | None, typer.Option(metavar="NAME", help="What the best are chosen by.")] = None,
-    mode: Annotated[Mode, typer.Option(help="Whether the least or the greatest is best.")] = Mode.min,
+    mode: Annotated[
+        Mode, typer.Option(case_sensitive=False, help="Whether the least or the greatest is best.")
+    ] = Mode.min,
     set_aside: Annotated[
         bool, typer.Option("--set-aside", help="Also delete what is superseded or damaged.")
     ] = False,

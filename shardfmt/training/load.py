@@ -18,6 +18,7 @@ from shardfmt.engine.source import Source
 from shardfmt.engine.team import DEFAULT_TIMEOUT, Team
 from shardfmt.errors import MismatchError, RankError, UsageError, itemize, some, warn
 from shardfmt.format.names import escape
+from shardfmt.format.patterns import Filter
 from shardfmt.format.strict_json import Json
 from shardfmt.layout import Mesh
 from shardfmt.storage import Location, open_store
@@ -28,7 +29,7 @@ from shardfmt.training.fill import fill_tensors
 from shardfmt.training.held import settle
 from shardfmt.training.per_rank import find_position
 from shardfmt.training.read_once import Abandoned, Crew
-from shardfmt.training.saved import Filter, Rename, Saved
+from shardfmt.training.saved import Rename, Saved
 from shardfmt.training.tree import StateTree
 from shardfmt.training.wants import Fill, Wants
 

@@ -1,25 +1,14 @@
 """A checkpoint's names as one load sees them: renamed, filtered, and ticked off as they are used."""
 
-import fnmatch
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 
 from shardfmt.errors import UsageError
 from shardfmt.format.catalogue import Catalogue, TensorInfo, Value
+from shardfmt.format.patterns import Filter, matcher
 
-Filter = str | Sequence[str] | Callable[[str], bool]
 Rename = Mapping[str, str] | Callable[[str], str]
-
-
-def _matcher(patterns: Filter) -> Callable[[str], object]:
-    """A pattern matches a name, and all that lies below that name."""
-    if callable(patterns):
-        return patterns
-    listed = [patterns] if isinstance(patterns, str) else patterns
-    forms = [fnmatch.translate(pattern.strip().rstrip("/") + end) for pattern in listed for end in ("", "/*")]
-    return re.compile("|".join(forms) or "(?!)").match
 
 
 def _renamer(rename: Rename) -> Callable[[str], str]:
@@ -43,8 +32,8 @@ class Saved:
         self, catalogue: Catalogue, only: Filter | None, exclude: Filter | None, rename: Rename | None
     ) -> None:
         self.catalogue = catalogue
-        self._only = None if only is None else _matcher(only)
-        self._exclude = None if exclude is None else _matcher(exclude)
+        self._only = None if only is None else matcher(only)
+        self._exclude = None if exclude is None else matcher(exclude)
         renamed = _renamer(rename) if rename else str
         self.stored: dict[str, str] = {}
         """From each name as the state has it to the name in the checkpoint."""

@@ -1,0 +1,3 @@
+from shardfmt.cli import main
+
+main()
