@@ -1,0 +1,139 @@
+import multiprocessing
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardfmt as sf
+from shardfmt.storage.local import LocalStore
+from shardfmt.training import snapshot
+from tests.ranks import outcome, run_ranks
+from tests.tensors import assert_same
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Writes wait until it is set."""
+    gate, write = threading.Event(), LocalStore.write
+    monkeypatch.setattr(LocalStore, "write", lambda *args: gate.wait(60) and write(*args))
+    yield gate
+    gate.set()
+
+
+def test_the_checkpoint_holds_the_values_at_the_call(tmp_path, gate):
+    model, history = nn.Linear(3, 3), [1]
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        model(torch.ones(3)).sum().backward()
+        optimizer.step()
+
+    step()
+    weight, moment = model.weight.detach().clone(), optimizer.state[model.weight]["exp_avg"].clone()
+    pending = sf.async_save(
+        {"model": model, "optimizer": optimizer, "history": history, "t": model.weight.T}, tmp_path
+    )
+    step()
+    history.append(2)
+    assert not pending.done()
+    gate.set()
+    assert pending.result().path == str(tmp_path)
+    checkpoint = sf.open(tmp_path)
+    assert_same(checkpoint.read("model/weight"), weight)
+    assert_same(checkpoint.read("t"), weight.T)
+    assert_same(checkpoint.read("optimizer/state/weight/exp_avg"), moment)
+    assert checkpoint.read("optimizer/state/weight/step") == 1 and checkpoint.values["history"] == [1]
+
+
+def test_saves_commit_in_order_and_a_third_waits(tmp_path, gate):
+    def save(step):
+        return sf.async_save({"w": torch.tensor(step)}, tmp_path, overwrite=True)
+
+    first, second = save(1), save(2)
+    third = threading.Thread(target=save, args=(3,))
+    third.start()
+    with pytest.raises(TimeoutError):
+        second.result(timeout=0.2)
+    assert third.is_alive() and not first.done()
+    gate.set()
+    third.join()
+    state = {"w": torch.tensor(0)}
+    sf.load(state, tmp_path)
+    assert state["w"] == 3
+
+
+def test_buffers_are_reused(tmp_path, monkeypatch):
+    made, make = [], snapshot.host_tensor
+    monkeypatch.setattr(snapshot, "host_tensor", lambda *key: made.append(key) or make(*key))
+    for step in range(50):
+        sf.async_save(
+            {"a": torch.full((77,), step), "b": torch.full((77,), -step)}, tmp_path / str(step)
+        ).result()
+    assert len(made) == 2
+    assert sf.open(tmp_path / "49").read("b").tolist() == [-49] * 77
+
+
+def test_an_error_surfaces_once_at_result_or_at_the_next_save(tmp_path):
+    with pytest.raises(sf.UsageError, match="x cannot be stored"):
+        sf.async_save({"x": object()}, tmp_path / "a").result()
+    sf.save({"x": 1}, tmp_path / "a")
+    with pytest.raises(sf.ExistsError, match="already holds"):
+        sf.async_save({"x": 2}, tmp_path / "a")
+        sf.save({"x": 3}, tmp_path / "b")
+    sf.save({"x": 4}, tmp_path / "c")
+
+
+def test_50_saves_beside_the_trainers_collectives(tmp_path):
+    def work(rank):
+        layout = sf.Mesh(dp=2).layout((2000,), sf.Split("dp", 0))
+        weight, pending = torch.zeros(1000), []
+        for step in range(50):
+            gradient = torch.ones(1000)
+            dist.all_reduce(gradient)
+            weight += gradient * (rank + 1)
+            pending.append(sf.async_save({"w": sf.Shard(weight, layout)}, tmp_path / str(step)))
+            dist.barrier()
+        for each in pending:
+            each.result()
+        return outcome(sf.async_save({"x": object() if rank else 1}, tmp_path / "bad").result)
+
+    for error in run_ranks(2, work):
+        assert isinstance(error, sf.UsageError) and "rank 1" in str(error)
+    for step in range(50):
+        assert (
+            sf.open(tmp_path / str(step)).read("w").tolist() == [2 * step + 2] * 1000 + [4 * step + 4] * 1000
+        )
+
+
+PROGRAM = """
+import sys, time, torch, shardfmt as sf
+slow = lambda _: time.sleep(0.3)
+sf.async_save({"a": {"w": torch.ones(9)}, "b": {"w": torch.ones(9)}}, sys.argv[1], progress=slow)
+sf.async_save({"x": 1}, sys.argv[1])
+raise SystemExit("the trainer crashed")
+"""
+
+
+def test_at_exit_a_save_commits_or_its_failure_is_reported(tmp_path):
+    finished = subprocess.run([sys.executable, "-c", PROGRAM, tmp_path], capture_output=True, text=True)
+    assert "a checkpoint was NOT saved" in finished.stderr and "already holds" in finished.stderr
+    assert sf.open(tmp_path).read("b/w").sum() == 9
+
+
+def test_a_child_forked_during_a_save_can_save(tmp_path, gate):
+    pending = sf.async_save({"w": torch.ones(1)}, tmp_path / "parent")
+
+    def child():
+        assert "parent process" in str(outcome(pending.result))
+        sf.async_save({"x": 1}, tmp_path / "child").result()
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(60)
+    gate.set()
+    pending.result()
+    assert process.exitcode == 0 and sf.open(tmp_path / "child").values["x"] == 1
