@@ -12,12 +12,15 @@ from shardfmt.format.names import escape
 from shardfmt.format.progress import TrainingMetadata
 from shardfmt.format.strict_json import brief, dumps
 from shardfmt.format.values import encode_value
+from shardfmt.layout import Axes
 from shardfmt.layout.mesh import describe_axes
 from shardfmt.training.bind_optimizer import bind_optimizer
-from shardfmt.training.group_values import scheduler_state
+from shardfmt.training.group_values import Regrouper
 from shardfmt.training.held import Held
+from shardfmt.training.modules import is_extra
 from shardfmt.training.optimizers import Views
 from shardfmt.training.per_rank import Position, own_item, poured, restore
+from shardfmt.training.random_state import RandomState
 from shardfmt.training.tree import Branch, Module, Node, Optimizer, Stateful, StateTree, Value, child_name
 from shardfmt.training.wants import ABSENT, Wants
 from shardfmt.training.wrappers import MustMatch, PerRank
@@ -35,10 +38,13 @@ class Binder:
         self._position, self._on_mesh_change = position, on_mesh_change
         self._spares: list[tuple[str, Put]] = []
         self._optimizers: list[tuple[str, Any]] = []
+        self._regrouper: Regrouper | None = None  # while a scheduler's state is bound
+        self._last: list[Callable[[], object]] = []
         for key, node in tree.nodes.items():
             self._bind(node, escape(key), self._setter(tree.state, key, key), False)
         for name, owner in self._optimizers:  # last, since masters may have to follow the weights
             bind_optimizer(wants, name, self._views.of(owner, name), position)
+        wants.actions += self._last
         wants.close()
 
     def wishes(self) -> set[str]:
@@ -82,7 +88,7 @@ class Binder:
 
     def _tensor(self, held: Held, name: str, put: Put, elastic: bool) -> None:
         if not self._wants.selected(name):
-            return None
+            return
         if elastic and type(held.original) is torch.Tensor and not held.split and name in self._saved.stored:
             tensor = self._saved.tensor(name)
             if tensor is None or tensor.shape != held.layout.shape:
@@ -103,6 +109,8 @@ class Binder:
             self._later(vars(current).update, vars(saved))
             self._later(put, current)
         else:
+            if self._regrouper is not None:
+                saved = self._regrouper.convert(name, saved, current)
             self._later(lambda: put(poured(saved, current)))
 
     def _rigid(self, node: Branch, name: str, put: Put) -> None:
@@ -144,7 +152,7 @@ class Binder:
         for state, nodes in node.parts:
             before = self._progress()
             for key, (name, child) in nodes.items():
-                own = isinstance(child, Held) and not key.endswith("_extra_state")
+                own = isinstance(child, Held) and not is_extra(key)
                 self._bind(child, name, partial(state.state_dict.__setitem__, key), not own)
             if self._progress() != before and state.needs_loading:
                 self._later(state.module.load_state_dict, state.state_dict)
@@ -153,15 +161,12 @@ class Binder:
         return len(self._saved.used), len(self._wants.fills), len(self._spares)
 
     def _stateful(self, node: Stateful, name: str) -> None:
-        before = self._progress()
-        view = self._views.behind(node.owner, name)
-        if isinstance(node.state, Value) and (view is not None or hasattr(node.owner, "optimizer")):
-            saved = scheduler_state(self._wants, name, node.state.value, view)
-            if saved is not ABSENT:
-                self._later(node.owner.load_state_dict, saved)
-            return
+        before, outer = self._progress(), self._regrouper
+        if hasattr(node.owner, "optimizer"):
+            self._regrouper = Regrouper(self._wants, self._views.behind(node.owner, name))
         state = [node.state.original if isinstance(node.state, Held) else ABSENT]
         self._bind(node.state, name, partial(state.__setitem__, 0), True)
+        self._regrouper = outer
         if self._progress() != before:
             self._later(lambda: state[0] is ABSENT or node.owner.load_state_dict(state[0]))
 
@@ -174,23 +179,25 @@ class Binder:
             return wants.missing(name)
         self._saved.use(name)
         needed, item = own_item(saved, name, wrapper.over, self._position)
-        if needed is None:
-            return (
-                wants.missing(name)
-                if item is None
-                else self._later(restore, wrapper, wants.source.decode(item, name))
-            )
+        if needed is not None:
+            return self._mesh_changed(wrapper, name, saved, needed)
+        if item is None:
+            return wants.missing(name)
+        # The global generators come last, since loading other state may draw from them.
+        actions = self._last if isinstance(wrapper, RandomState) else wants.actions
+        return actions.append(partial(restore, wrapper, wants.source.decode(item, name)))
+
+    def _mesh_changed(self, wrapper: PerRank, name: str, saved: PerRankValue, needed: Axes) -> None:
         if self._on_mesh_change == "error":
-            return wants.problem(
+            self._wants.problem(
                 name,
                 f"saved for each rank of ({describe_axes(saved.axes)}), but wanted on "
                 f'({describe_axes(needed)}). Pass on_mesh_change="keep" to keep the current state, or "all" '
                 "to receive every saved one, or leave it out of the state",
             )
-        wants.notes["kept"].append(name)
+        self._wants.notes["kept"].append(name)
         if self._on_mesh_change == "all":
-            self._later(setattr, wrapper, "saved", wants.source.decode(saved, name))
-        return None
+            self._later(setattr, wrapper, "saved", self._wants.source.decode(saved, name))
 
     def _must_match(self, wrapper: MustMatch, name: str) -> None:
         saved = self._wants.whole(name)

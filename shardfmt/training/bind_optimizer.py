@@ -7,17 +7,16 @@ from typing import Any
 
 import torch
 
-from shardfmt.format.catalogue import PerRankValue, TensorInfo
-from shardfmt.format.groups import PerGroup
+from shardfmt.format.catalogue import TensorInfo
 from shardfmt.format.names import escape, unescape
 from shardfmt.format.optimizers import GROUPS, MASTER, STATE
 from shardfmt.layout.layout import whole_layout
-from shardfmt.layout.mesh import describe_axes
 from shardfmt.training import local_state
 from shardfmt.training.group_values import SavedNames, group_value
 from shardfmt.training.held import Held, local_tensor, stored_dtype
-from shardfmt.training.optimizers import EXTRA, LOCAL_STATE, Group, OptimizerView, Parameter, settings_of
-from shardfmt.training.per_rank import Position, own_item, poured
+from shardfmt.training.optimizers import EXTRA, Group, OptimizerView, Parameter, is_counter, settings_of
+from shardfmt.training.per_rank import Position, poured
+from shardfmt.training.saved_optimizer import SavedOptimizer
 from shardfmt.training.wants import ABSENT, Wants
 
 # These choose a kernel for the hardware at hand, so they stay as the trainer set them.
@@ -27,80 +26,31 @@ _SIGNATURE_SETTINGS = {"betas", "dampening", "alpha", "rho", "lr_decay", "beta2_
 
 
 def bind_optimizer(wants: Wants, name: str, view: OptimizerView, position: Position) -> None:
-    _OptimizerBinder(wants, name, view).bind(position)
+    _OptimizerBinder(wants, name, view, position).bind()
 
 
 class _OptimizerBinder:
-    def __init__(self, wants: Wants, name: str, view: OptimizerView) -> None:
+    def __init__(self, wants: Wants, name: str, view: OptimizerView, position: Position) -> None:
         self._wants, self._saved, self._name, self._view = wants, wants.saved, name, view
+        self._old = SavedOptimizer(wants, name, view, position)
         self._names = SavedNames(wants, view)
         self._stock = type(view.optimizer).__module__.startswith("torch.optim")
+        self._master_in_state = self._old.master_in_state and not self._stock
         self._weights = {id(fill.held.original): fill.tensor for fill in wants.fills}
+        self._filled_settings: set[int] = set()
 
-    def bind(self, position: Position) -> None:
-        self._bind_extra()
-        settings = self._saved_settings()
-        local = self._saved_local_state(position)
-        known = (
-            settings if settings is not None else dict.fromkeys(self._saved.children(f"{self._name}/{STATE}"))
-        )
+    def bind(self) -> None:
+        if (extra := self._wants.whole(f"{self._name}/{EXTRA}")) is not ABSENT:
+            self._wants.actions.append(partial(_set_extra, self._view, extra))
         for group in self._view.groups:
-            if settings is not None:
-                self._bind_settings(group, settings)
+            if self._old.settings is not None:
+                self._bind_settings(group, self._old.settings)
             for parameter in group.parameters:
-                names = self._names.of(parameter, known)
-                if not names and settings is not None and self._wants.selected(self._prefix(parameter.name)):
-                    self._wants.missing(self._prefix(parameter.name))
-                if parameter.stepped is not None:
-                    self._bind_master(parameter, names)
-                    if names:
-                        self._bind_state(parameter, parameter.stepped, group, names, local.get(names[0]))
-
-    def _prefix(self, saved_name: str) -> str:
-        return f"{self._name}/{STATE}/{self._positions.get(saved_name, saved_name)}"
-
-    def _saved_settings(self) -> dict[str, Any] | None:
-        """By saved parameter name. torch's own form, by name or by position, is accepted too."""
-        name = f"{self._name}/{GROUPS}"
-        self._positions: dict[str, int] = {}
-        saved = self._wants.whole(name)
-        if saved is ABSENT:
-            if not any(self._saved.leaves(name)) and self._wants.selected(name):
-                self._wants.missing(name)
-            return None
-        if isinstance(saved, list) and all(
-            isinstance(g, dict) and isinstance(g.get("params"), list) for g in saved
-        ):
-            saved = PerGroup(
-                [(settings_of(group), self._listed(saved, index)) for index, group in enumerate(saved)]
-            )
-        if not isinstance(saved, PerGroup) or not all(isinstance(value, dict) for value, _ in saved.groups):
-            self._wants.problem(name, "the state has an optimizer here, but the checkpoint does not")
-            return None
-        return saved.by_parameter()
-
-    def _listed(self, groups: list[dict[str, Any]], index: int) -> list[str]:
-        members = groups[index]["params"]
-        if not all(isinstance(member, int) for member in members):
-            return [escape(str(member)) for member in members]
-        if len(given := groups[index].get("param_names") or ()) == len(members):
-            names = [str(name) for name in given]
-        elif [len(group["params"]) for group in groups] == [
-            len(group.parameters) for group in self._view.groups
-        ]:
-            names = self._view.groups[index].names
-        else:
-            self._wants.problem(self._name, "saved by position, with groups of other sizes than it has now")
-            return []
-        self._positions.update(zip(names, members, strict=True))
-        return names
+                self._bind_parameter(parameter, group)
 
     def _bind_settings(self, group: Group, settings: dict[str, Any]) -> None:
-        name = f"{self._name}/{GROUPS}"
-        saved, current = (
-            group_value(self._wants, name, group, settings, self._names),
-            settings_of(group.settings[0]),
-        )
+        name, current = f"{self._name}/{GROUPS}", settings_of(group.settings[0])
+        saved = group_value(self._wants, name, group, settings, self._names)
         if saved is ABSENT:
             return
         theirs, ours = _SIGNATURE_SETTINGS & saved.keys(), _SIGNATURE_SETTINGS & current.keys()
@@ -109,59 +59,43 @@ class _OptimizerBinder:
             self._wants.problem(self._name, f"saved by another kind of optimizer, which {kinds}")
         self._wants.notes["defaults"] += [f"{name}/{key}" for key in current if key not in saved]
         for target in group.settings:
-            self._wants.actions.append(partial(_set_settings, target, saved))
+            self._wants.actions.append(partial(_set_settings, target, saved, self._filled_settings))
 
-    def _saved_local_state(self, position: Position) -> Mapping[str, Any]:
-        name = f"{self._name}/{LOCAL_STATE}"
-        saved = self._saved.value(name)
-        if not isinstance(saved, PerRankValue) or not self._wants.selected(name):
-            return {}
-        self._saved.use(name)
-        needed, item = own_item(saved, name, None, position)
-        if needed is not None:
-            self._refuse_reshard(
-                name, f"only on ({describe_axes(saved.axes)}), not on ({describe_axes(needed)})"
-            )
-        local = {} if item is None else self._wants.source.decode(item, name)
-        if not isinstance(local, dict):
-            raise self._wants.malformed(name)
-        return local
+    def _bind_parameter(self, parameter: Parameter, group: Group) -> None:
+        names = self._names.of(parameter, self._old.parameters)
+        prefixes, own = list(map(self._old.prefix, names)), f"{self._name}/{STATE}/{parameter.name}"
+        if not names and self._old.settings is not None and self._wants.selected(own):
+            self._wants.missing(own)
+        if (stepped := parameter.stepped) is None:
+            return
+        self._bind_master(parameter, stepped, prefixes, f"{own}/{MASTER}")
+        if not names:
+            return
+        state = self._state(parameter, stepped, group, prefixes)
+        if (local := self._old.local_state(names[0])) is not None:
+            if local_state.fits(stepped, local):
+                state.update(local_state.unpack(stepped, local))
+            else:
+                self._old.refuse_reshard(prefixes[0], "into the shard that saved it")
+        self._wants.actions.append(partial(_set_state, self._view, stepped.original, state))
 
-    def _refuse_reshard(self, name: str, how: str) -> None:
-        self._wants.problem(
-            name,
-            f"this state is not one value per element of its parameter, so it loads {how}. Resume on the mesh "
-            "that saved it, or leave the optimizer out",
-        )
-
-    def _bind_extra(self) -> None:
-        extra = self._wants.whole(f"{self._name}/{EXTRA}")
-        if extra is not ABSENT:
-            self._wants.actions.append(partial(_set_extra, self._view, extra))
-
-    def _bind_master(self, parameter: Parameter, names: list[str]) -> None:
-        """A stale master would overwrite the loaded weight at the next step, so it follows the weight."""
-        stored = [full for name in names if self._saved.tensor(full := f"{self._prefix(name)}/{MASTER}")]
+    def _bind_master(self, parameter: Parameter, stepped: Held, prefixes: list[str], own: str) -> None:
+        """A stale master or copy would overwrite the loaded weight at the next step, so it follows it."""
+        stored = [name for prefix in prefixes if self._saved.tensor(name := f"{prefix}/{MASTER}")]
         weight = self._weights.get(id(parameter.weight.held.original)) if parameter.weight else None
-        own = f"{self._name}/{STATE}/{parameter.name}/{MASTER}"
-        if parameter.master is None:
-            if stored and not self._keeps_own_master(parameter):
+        master = parameter.master
+        if weight and (master is None or master.original is not stepped.original) and parameter.is_copy:
+            self._wants.fill(own, weight, stepped, exact=False)
+        if master is None:
+            if stored and not self._master_in_state:
                 self._drop_master(stored, weight)
         elif stored and self._wants.selected(stored[0]):
-            self._wants.tensor(stored, parameter.master)
+            self._wants.tensor(stored, master)
         elif weight is not None:
             self._wants.notes["defaults"].append(own)
-            self._wants.fill(own, weight, parameter.master, exact=False)
+            self._wants.fill(own, weight, master, exact=False)
         elif self._wants.selected(own):
             self._wants.missing(own)
-
-    def _keeps_own_master(self, parameter: Parameter) -> bool:
-        """An optimizer of a custom class may have a state key of that name, which it would miss."""
-        return (
-            not self._stock
-            and parameter.master is None
-            and isinstance(self._view.optimizer, torch.optim.Optimizer)
-        )
 
     def _drop_master(self, stored: list[str], weight: TensorInfo | None) -> None:
         for name in stored:
@@ -174,80 +108,83 @@ class _OptimizerBinder:
                 f"and the saved {master.dtype} masters are not used"
             )
 
-    def _bind_state(
-        self, parameter: Parameter, stepped: Held, group: Group, names: list[str], local: Any
-    ) -> None:
-        prefixes = [self._prefix(name) for name in names]
-        current = self._view.state.get(stepped.original, {})
+    def _state(
+        self, parameter: Parameter, stepped: Held, group: Group, prefixes: list[str]
+    ) -> dict[str, Any]:
+        """A parameter's new state: what was saved, and of the current one what a filter protects."""
+        current, prefix = self._view.state.get(stepped.original, {}), prefixes[0]
         state = {
-            key: item
-            for key, item in current.items()
-            if not self._saved.wanted(f"{prefixes[0]}/{escape(str(key))}")
+            k: item for k, item in current.items() if not self._saved.wanted(f"{prefix}/{escape(str(k))}")
         }
-        for part in self._saved.children(prefixes[0]):
-            key, full = unescape(part), [f"{prefix}/{part}" for prefix in prefixes]
-            if (key == MASTER and not self._keeps_own_master(parameter)) or not self._wants.selected(full[0]):
+        for part in self._saved.children(prefix):
+            key, names = unescape(part), [f"{each}/{part}" for each in prefixes]
+            bound_already = key == MASTER and (parameter.master or not self._master_in_state)
+            if bound_already or not self._wants.selected(names[0]):
                 continue
-            tensor = self._saved.tensor(full[0])
-            item = (
-                self._plain(key, full) if tensor is None else self._tensor(stepped, group, key, tensor, full)
-            )
+            if (tensor := self._saved.tensor(names[0])) is None:
+                item = self._value(stepped, key, names)
+            else:
+                item = self._tensor(stepped, group, key, tensor, names)
             if item is not ABSENT:
                 state[key] = item
-        if local is not None and local_state.fits(stepped, local):
-            state.update(local_state.unpack(stepped, local))
-        elif local is not None:
-            self._refuse_reshard(prefixes[0], "only into the shard that saved it")
-        self._wants.actions.append(partial(_set_state, self._view, stepped.original, state))
+        return state
 
-    def _plain(self, key: str, names: list[str]) -> Any:
-        self._saved.used.update(
-            self._saved.identity(leaf) for name in names for leaf in self._saved.leaves(name)
-        )
+    def _value(self, stepped: Held, key: str, names: list[str]) -> Any:
+        for name in names:
+            self._saved.used.update(map(self._saved.identity, self._saved.leaves(name)))
         value = self._wants.whole(names[0])
-        counter = self._stock and key == "step" and type(value) in (int, float)
-        return torch.tensor(float(value), dtype=torch.float32, device="cpu") if counter else value
+        if self._stock and key == "step" and type(value) in (int, float):
+            return torch.tensor(float(value), dtype=torch.float32, device="cpu")
+        if stepped.split and local_state.holds_tensors(value):
+            self._old.refuse_reshard(names[0], "where that parameter is whole")
+        # Tensors that have names of their own are not filled yet, and must stay where they are.
+        return local_state.on_device(value, stepped.tensor.device) if self._saved.value(names[0]) else value
 
     def _tensor(self, stepped: Held, group: Group, key: str, tensor: TensorInfo, names: list[str]) -> Any:
         """The tensor to fill: the one that the optimizer has, if it is of the right form, or a new one."""
-        existing = self._view.state.get(stepped.original, {}).get(key)
-        elementwise = key != "step" and tensor.shape == stepped.layout.unsharded_shape
-        layout = stepped.layout if elementwise else whole_layout(tensor.shape)
+        elementwise = tensor.shape == stepped.layout.unsharded_shape and not is_counter(key, tensor.shape)
         if not elementwise and tensor.shape and key != "step" and stepped.split:
             self._saved.use(names[0])
-            self._refuse_reshard(names[0], "only where that parameter is whole")
+            self._old.refuse_reshard(names[0], "where that parameter is whole")
             return ABSENT
-        if isinstance(existing, torch.Tensor) and local_tensor(existing).shape == layout.shape:
-            target = existing
-        elif elementwise:
-            # torch's own optimizers cannot step with state in another dtype than the parameter's.
-            follow = self._wants.cast and self._stock and tensor.dtype.floating
-            target = torch.empty_like(stepped.original, dtype=None if follow else tensor.dtype.to_torch())
-        else:
-            settings = group.settings[0]
-            beside = (
-                tensor.shape or settings.get("capturable") or settings.get("fused") or key in ("eta", "mu")
-            )
-            target = torch.empty(
-                tensor.shape, dtype=tensor.dtype.to_torch(), device=stepped.tensor.device if beside else "cpu"
-            )
-            whole = [(None, None, None)] * len(getattr(stepped.original, "placements", ()))
-            target = local_state.on_mesh(stepped, target, tensor.shape, whole if tensor.shape else None)
+        layout = stepped.layout if elementwise else whole_layout(tensor.shape)
+        target = self._view.state.get(stepped.original, {}).get(key)
+        if not isinstance(target, torch.Tensor) or local_tensor(target).shape != layout.shape:
+            if elementwise:
+                target = torch.empty_like(stepped.original, dtype=self._dtype(stepped, tensor))
+            else:
+                target = _new_whole(stepped, group.settings[0], key, tensor)
         local = local_tensor(target)
         self._wants.tensor(names, Held(local, layout, stored_dtype(local.dtype), target))
         return target
 
+    def _dtype(self, stepped: Held, tensor: TensorInfo) -> torch.dtype:
+        """torch's own optimizers need state in the parameter's dtype, but it is rounded only on request."""
+        follows = self._wants.cast or tensor.dtype.bits <= stepped.dtype.bits
+        return (
+            stepped.tensor.dtype
+            if follows and self._stock and tensor.dtype.floating
+            else tensor.dtype.to_torch()
+        )
 
-def _set_settings(target: dict[str, Any], saved: Mapping[str, Any]) -> None:
+
+def _new_whole(stepped: Held, settings: Mapping[str, Any], key: str, tensor: TensorInfo) -> torch.Tensor:
+    """A tensor of state that is not divided. torch keeps these two on the CPU, unless a kernel reads them."""
+    on_cpu = key in ("step", "mu_product") and not (settings.get("capturable") or settings.get("fused"))
+    device = "cpu" if on_cpu else stepped.tensor.device
+    local = torch.empty(tensor.shape, dtype=tensor.dtype.to_torch(), device=device)
+    replicated = [(None, None, None)] * len(getattr(stepped.original, "placements", ()))
+    return local_state.on_mesh(stepped, local, tensor.shape, replicated if tensor.shape else None)
+
+
+def _set_settings(target: dict[str, Any], saved: Mapping[str, Any], filled: set[int]) -> None:
     for key, value in saved.items():
-        if key not in _KERNEL_SETTINGS or key not in target:
-            current = target.get(key)
-            if isinstance(current, torch.Tensor) and type(value) is float:
-                current.fill_(value)
-            else:
-                target[key] = (
-                    poured(value, current) if isinstance(current, torch.Tensor) else copy.deepcopy(value)
-                )
+        if key in _KERNEL_SETTINGS and key in target:
+            continue
+        current, value = target.get(key), copy.deepcopy(value)
+        if isinstance(current, torch.Tensor) and type(value) is float:
+            value = torch.full_like(current, value)
+        target[key] = poured(value, current, filled)
 
 
 def _set_state(view: OptimizerView, key: torch.Tensor, state: dict[str, Any]) -> None:

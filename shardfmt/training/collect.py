@@ -17,7 +17,15 @@ from shardfmt.format.values import encode_value
 from shardfmt.layout import Hint, Layout
 from shardfmt.training import local_state
 from shardfmt.training.held import Held, local_tensor
-from shardfmt.training.optimizers import EXTRA, LOCAL_STATE, OptimizerView, Parameter, Views, settings_of
+from shardfmt.training.optimizers import (
+    EXTRA,
+    LOCAL_STATE,
+    MASTER_IN_STATE,
+    OptimizerView,
+    Parameter,
+    Views,
+    settings_of,
+)
 from shardfmt.training.per_rank import Position, capture
 from shardfmt.training.tree import Branch, Module, Node, Optimizer, Stateful, StateTree, Value, child_name
 from shardfmt.training.wrappers import PerRank
@@ -77,10 +85,8 @@ class Collection:
         if isinstance(node, Held):
             self._add_tensor(name, node)
         elif isinstance(node, Value):
-            self._add_value(
-                name,
-                node.value if driven is None else _by_parameter(name.rpartition("/")[2], node.value, driven),
-            )
+            key = name.rpartition("/")[2]
+            self._add_value(name, node.value if driven is None else _by_parameter(key, node.value, driven))
         elif isinstance(node, Branch):
             self._add_branch(node, name, driven)
         elif isinstance(node, Module):
@@ -115,10 +121,13 @@ class Collection:
         if held.tied_to is not None:
             self._aliases.append((name, check_name(held.tied_to)))
             name = held.tied_to
-        neighbours = self._at_address.setdefault(held.tensor.data_ptr() or id(held.original), [])
+        # An empty shard has no address, and shows nothing about what its tensor is tied to.
+        address = held.tensor.data_ptr()
+        neighbours = self._at_address.setdefault(address, []) if address else []
         for index in neighbours:
             if same_elements(self.tensors[index], held):
-                self._aliases += [(name, self.names[index])] * (name != self.names[index])
+                if name != self.names[index]:
+                    self._aliases.append((name, self.names[index]))
                 return
         neighbours.append(len(self.tensors))
         self.names.append(name)
@@ -141,23 +150,24 @@ class Collection:
             (settings_of(group.settings[0]), group.names) for group in view.groups if group.parameters
         ]
         self._add_value(f"{name}/{GROUPS}", PerGroup(settings))
-        local = {}
+        local, master_in_state = {}, False
         for parameter in view.parameters:
-            if parameter.stepped is not None:
-                state = view.state.get(parameter.stepped.original, {})  # a lookup by [] would add to it
-                if bound := self._add_state(
-                    f"{name}/{STATE}/{parameter.name}", parameter, parameter.stepped, state
-                ):
-                    local[parameter.name] = local_state.pack(parameter.stepped, bound)
-        if local:
+            if (stepped := parameter.stepped) is not None:
+                state = view.state.get(stepped.original, {})  # a lookup by [] would add to it
+                bound = self._add_state(f"{name}/{STATE}/{parameter.name}", parameter, stepped, state)
+                local[parameter.name] = local_state.pack(stepped, bound) if bound else None
+                master_in_state |= MASTER in state
+        if any(local.values()):
             self._add_value(f"{name}/{LOCAL_STATE}", local, "per_rank")
+        if master_in_state:
+            self._add_value(f"{name}/{MASTER_IN_STATE}", True)
         if extra := view.extra():
             self._add_value(f"{name}/{EXTRA}", extra)
 
     def _add_state(
         self, prefix: str, parameter: Parameter, stepped: Held, state: Mapping[Any, Any]
-    ) -> dict[str, torch.Tensor]:
-        """Returns the tensors that make sense only for this rank's shard."""
+    ) -> dict[str, Any]:
+        """Returns the items that make sense only for this rank's shard."""
         bound = {}
         for key, item in state.items():
             if not isinstance(key, str) or (key == MASTER and parameter.master):
@@ -166,7 +176,10 @@ class Collection:
                 )
             name = child_name(prefix, key)
             if not isinstance(item, torch.Tensor):
-                self._add_value(name, item)
+                if stepped.split and local_state.holds_tensors(item):
+                    bound[key] = item
+                else:
+                    self._add_value(name, item)
             elif item.layout is not torch.strided:
                 raise UsageError(f"{name} is sparse, and only dense tensors are stored")
             elif parameter.is_elementwise(key, item):
@@ -183,17 +196,13 @@ class Collection:
 def same_elements(first: Held, second: Held) -> bool:
     """Whether two tensors that start at one address are the same, as tied weights are."""
     a, b = first.tensor, second.tensor
-    return (
-        first.layout == second.layout
-        and first.dtype is second.dtype
-        and (
-            a is b
-            or (
-                (a.stride(), a.device, a.is_conj(), a.is_neg())
-                == (b.stride(), b.device, b.is_conj(), b.is_neg())
-            )
-        )
-    )
+    if first.layout != second.layout or first.dtype is not second.dtype:
+        return False
+    return a is b or _form(a) == _form(b)
+
+
+def _form(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.stride(), tensor.device, tensor.is_conj(), tensor.is_neg()
 
 
 def _by_parameter(key: object, value: Any, view: OptimizerView) -> Any:

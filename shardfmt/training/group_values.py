@@ -1,5 +1,6 @@
 """Finds each parameter's saved name, and with it the saved value for each of today's parameter groups."""
 
+import copy
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator
 from typing import Any
@@ -13,51 +14,51 @@ from shardfmt.training.wants import ABSENT, Wants
 
 
 class SavedNames:
-    """The names that a parameter may have had: it can be tied, renamed, or qualified by its module."""
+    """Under which names an optimizer's parameters were saved.
+
+    A parameter's weight may since have been renamed, tied or untied. And it was saved by its full name, or by
+    the short one within its module, according to how many modules the optimizer spanned then.
+    """
 
     def __init__(self, wants: Wants, view: OptimizerView) -> None:
-        self._saved = wants.saved
-        self._ties: defaultdict[str, list[str]] = defaultdict(list)
-        for alias, target in wants.saved.catalogue.aliases.items():
-            self._ties[target].append(alias)
-        self._candidates = {parameter: dict.fromkeys(self._names(parameter)) for parameter in view.parameters}
-        self._claims = Counter(name for names in self._candidates.values() for name in names)
-        self._taken = {self._first(parameter) for parameter in view.parameters}
-
-    def _stored(self, parameter: Parameter) -> Iterator[tuple[str, str]]:
-        for parent, key in parameter.weight.names if parameter.weight else ():
-            full = f"{parent}/{key}" if parent else key
-            yield full, self._saved.stored.get(full, full)
-
-    def _first(self, parameter: Parameter) -> str:
-        """Its own name, as it was before any renaming."""
-        for full, stored in self._stored(parameter):
-            return stored if parameter.name == full else stored.rpartition("/")[2]
-        return parameter.name
-
-    def _names(self, parameter: Parameter) -> Iterator[str]:
-        yield self._first(parameter)
-        for _, stored in self._stored(parameter):
-            root = self._saved.catalogue.aliases.get(stored, stored)
-            for name in (stored, root, *self._ties.get(root, ())):
-                yield from (name, name.rpartition("/")[2])
+        self._stored, self._aliases = wants.saved.stored, wants.saved.catalogue.aliases
+        self._aliases_of: defaultdict[str, list[str]] = defaultdict(list)
+        for alias, target in self._aliases.items():
+            self._aliases_of[target].append(alias)
+        self._own = {parameter: self._own_names(parameter) for parameter in view.parameters}
+        self._owners = Counter(name for names in self._own.values() for name in names)
 
     def of(self, parameter: Parameter, known: Container[str]) -> list[str]:
-        """Those of its names that are `known`. A short name that several modules share is nobody's."""
-        first, *others = self._candidates[parameter]
-        if first in known:
-            return [
-                first,
-                *(
-                    name
-                    for name in others
-                    if name in known and name not in self._taken and self._claims[name] == 1
-                ),
-            ]
-        tied = parameter.weight is not None and any(
-            self._ties.get(self._saved.catalogue.aliases.get(s, s)) for _, s in self._stored(parameter)
-        )
-        return [name for name in others if name in known and (tied or self._claims[name] == 1)]
+        """Those of its names that are `known`. Failing any, that of a parameter that it was tied to."""
+        own = self._own[parameter]
+        # A short name that several modules share is nobody's.
+        names = [name for name in own if name in known and (name == own[0] or self._owners[name] == 1)]
+        return names or [name for name in self._tied_names(parameter) if name in known][:1]
+
+    def _own_names(self, parameter: Parameter) -> list[str]:
+        """The likeliest first."""
+        if parameter.weight is None:
+            return [parameter.name]
+        full = [self._before_renaming(*name) for name in parameter.weight.names]
+        short = [_short(name) for name in full]
+        return list(dict.fromkeys([*full, *short] if "/" in parameter.name else [*short, *full]))
+
+    def _tied_names(self, parameter: Parameter) -> Iterator[str]:
+        if (weight := parameter.weight) is None:
+            return
+        for parent, key in [weight.tie, *weight.names] if weight.tie else weight.names:
+            stored = self._before_renaming(parent, key)
+            target = self._aliases.get(stored, stored)
+            for tied in (target, *self._aliases_of.get(target, ())):
+                yield from (name for name in (tied, _short(tied)) if name not in self._own[parameter])
+
+    def _before_renaming(self, parent: str, key: str) -> str:
+        name = f"{parent}/{key}" if parent else key
+        return self._stored.get(name, name)
+
+
+def _short(name: str) -> str:
+    return name.rpartition("/")[2]
 
 
 def group_value(wants: Wants, name: str, group: Group, values: dict[str, Any], names: SavedNames) -> Any:
@@ -73,48 +74,42 @@ def group_value(wants: Wants, name: str, group: Group, values: dict[str, Any], n
     return next((value for value, _ in found.values()), ABSENT)
 
 
-def scheduler_state(wants: Wants, name: str, current: Any, view: OptimizerView | None) -> Any:
-    """A scheduler's saved state, with its per-group lists in the order of today's groups."""
-    saved = wants.whole(name)
-    if saved is ABSENT:
-        if not any(wants.saved.leaves(name)) and wants.selected(name):
-            wants.missing(name)
-        return ABSENT
-    names = SavedNames(wants, view) if view else None
+class Regrouper:
+    """Puts the per-group lists in a scheduler's saved state into the order of today's groups."""
 
-    def convert(key: object, old: Any, now: Any) -> Any:
-        if isinstance(old, PerGroup):
-            return per_group(f"{name}/{key}", old, now if isinstance(now, list) else [])
-        if view and type(old) is list and is_group_list(key, now, len(view.groups)) and len(old) != len(now):
-            wants.problem(
-                f"{name}/{key}", f"saved for {len(old)} groups by position, but there are {len(now)}"
-            )
-        if type(old) is dict:
-            if isinstance(now, dict) and "lr_lambdas" in now and "lr_lambdas" not in old:
+    def __init__(self, wants: Wants, view: OptimizerView | None) -> None:
+        self._wants, self._groups = wants, view.groups if view else []
+        self._names = SavedNames(wants, view) if view else None
+
+    def convert(self, name: str, saved: Any, current: Any) -> Any:
+        if isinstance(saved, PerGroup):
+            return self._per_group(name, saved, current if isinstance(current, list) else [])
+        if type(saved) is dict:
+            now = current if isinstance(current, dict) else {}
+            if all(item == {} for item in now.get("lr_lambdas", [None])):
                 # DCP leaves out empty dicts, and LambdaLR has one for each `functools.partial`.
-                stateless = all(item == {} for item in now["lr_lambdas"])
-                old = {**old, "lr_lambdas": now["lr_lambdas"]} if stateless else old
-            return {
-                k: convert(k, item, now.get(k) if isinstance(now, dict) else None) for k, item in old.items()
-            }
-        if type(old) is list:
-            others = now if isinstance(now, list) and len(now) == len(old) else [None] * len(old)
-            return [convert(None, item, other) for item, other in zip(old, others, strict=True)]
-        return old
+                saved = {"lr_lambdas": now["lr_lambdas"], **saved}
+            return {key: self.convert(f"{name}/{key}", item, now.get(key)) for key, item in saved.items()}
+        if type(saved) is not list:
+            return saved
+        if not isinstance(current, list) or len(current) != len(saved):
+            if self._groups and is_group_list(_short(name), current, len(self._groups)):
+                counts = f"saved for {len(saved)} groups by position, but there are {len(current)}"
+                self._wants.problem(name, counts)
+            current = [None] * len(saved)
+        return [self.convert(f"{name}/{index}", item, current[index]) for index, item in enumerate(saved)]
 
-    def per_group(where: str, old: PerGroup, now: list[Any]) -> list[Any]:
-        if view is None or names is None:
-            if len(old.groups) != len(now):
-                wants.problem(
-                    where, "its groups cannot be matched; put the model and optimizer in the same state"
-                )
-            return [value for value, _ in old.groups]
-        values = old.by_parameter()
-        found = [group_value(wants, where, group, values, names) for group in view.groups]
-        for index, group in enumerate(view.groups):
-            if found[index] is ABSENT:
-                found[index] = now[index] if index < len(now) else None
-                wants.notes["missing"] += [f"{where}/{member}" for member in group.names]
+    def _per_group(self, name: str, saved: PerGroup, current: list[Any]) -> list[Any]:
+        if self._names is None:
+            if len(saved.groups) != len(current):
+                remedy = "put the model and optimizer in the same state"
+                self._wants.problem(name, f"its groups cannot be matched; {remedy}")
+            return [value for value, _ in saved.groups]
+        values, found = saved.by_parameter(), []
+        for index, group in enumerate(self._groups):
+            value = group_value(self._wants, name, group, values, self._names)
+            if value is ABSENT:
+                value = current[index] if index < len(current) else None
+                self._wants.notes["missing"] += [f"{name}/{member}" for member in group.names]
+            found.append(copy.deepcopy(value))  # a group that was split must not share a tensor
         return found
-
-    return convert(name.rpartition("/")[2], saved, current)

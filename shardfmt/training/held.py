@@ -46,6 +46,11 @@ class Held:
         self.followers.append(Held(local, self.layout, stored_dtype(local.dtype), tensor))
         return self.followers[-1]
 
+    def settle(self, layout: Layout) -> None:
+        self.layout = layout
+        for follower in self.followers:
+            follower.settle(layout)
+
 
 def stored_dtype(dtype: torch.dtype) -> DType:
     return _DTYPES.get(dtype) or dtype_named(dtype)
@@ -57,9 +62,8 @@ def local_tensor(tensor: Any) -> torch.Tensor:
         tensor = tensor._local_tensor if is_dtensor(tensor) else getattr(tensor, "sliced_flat_tensor", tensor)
         if type(tensor).__name__ == "AsyncCollectiveTensor":
             tensor = tensor.wait()
-        if type(
-            tensor
-        ).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(tensor):
+        dispatched = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if dispatched or torch.nn.parameter.is_lazy(tensor):
             raise UsageError(
                 f"a {type(tensor).__name__} has no plain memory; pass its data as a tensor or Shard"
             )
@@ -81,6 +85,7 @@ class Describer:
         self.meshes: dict[Mesh, None] = {}
         self._dtensors = DTensorLayouts(self.meshes)
         self._undecided: dict[str, tuple[Held, list[Layout | None]]] = {}
+        self._settled = False
 
     def hold(self, thing: torch.Tensor | Shard, name: str) -> Held:
         try:
@@ -98,15 +103,16 @@ class Describer:
             choices = self._dtensors.choices(original, annotated=layout is not None)
             layout = layout or next(filter(None, choices))
         elif layout is None:
-            layout = (type(original) not in _PLAIN and nanotron.layout_of(original)) or whole_layout(
-                tensor.shape
-            )
+            layout = None if type(original) in _PLAIN else nanotron.layout_of(original)
+            layout = layout or whole_layout(tensor.shape)
         elif layout.mesh is not None:
             self.meshes[layout.mesh] = None
         if tensor.shape != layout.shape:
             raise UsageError(f"it has the shape {tuple(tensor.shape)}, but its layout is for {layout.shape}")
         held = Held(tensor, layout, stored_dtype(tensor.dtype), original)
         if len(choices) > 1:
+            if self._settled:
+                raise UsageError("its placements can be read in two ways; put its model in the same state")
             self._undecided[name] = (held, choices)
         return held
 
@@ -116,8 +122,8 @@ class Describer:
 
     def accept(self, answer: dict[str, int]) -> None:
         for name, (held, choices) in self._undecided.items():
-            for each in (held, *held.followers):
-                each.layout = choices[answer[name]] or held.layout
+            held.settle(choices[answer[name]] or held.layout)
+        self._settled = True
 
 
 def settle(questions: list[dict[str, list[bool]]]) -> dict[str, int]:

@@ -14,36 +14,42 @@ def _shard(stepped: Held) -> list[Any]:
     return [layout.unsharded_shape, layout.local_shape, layout.flat_range, layout._boxes[:1]]
 
 
-def pack(stepped: Held, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-    return {"shard": _shard(stepped), "state": {key: _pack(tensor) for key, tensor in tensors.items()}}
+def holds_tensors(item: object) -> bool:
+    items = item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else ()
+    return isinstance(item, torch.Tensor) or any(map(holds_tensors, items))
 
 
-def _pack(tensor: Any) -> dict[str, Any]:
-    record: dict[str, Any] = {"tensor": local_tensor(tensor)}
-    if is_dtensor(tensor):
-        record["shape"] = tuple(tensor.shape)
-        record["placements"] = [
-            (
-                getattr(each, "dim", None),
-                getattr(each, "split_factor", None),
-                getattr(each, "reduce_op", None),
-            )
-            for each in tensor.placements
-        ]
-    return record
+def on_device(item: Any, device: torch.device) -> Any:
+    """`item` with its tensors on `device`, however deep in lists and dicts they lie."""
+    if isinstance(item, torch.Tensor):
+        return item.to(device)
+    if type(item) in (list, tuple):
+        return type(item)(on_device(each, device) for each in item)
+    return {key: on_device(each, device) for key, each in item.items()} if type(item) is dict else item
+
+
+def pack(stepped: Held, items: Mapping[str, Any]) -> dict[str, Any]:
+    return {"shard": _shard(stepped), "state": {key: _pack(item) for key, item in items.items()}}
+
+
+def _pack(item: Any) -> dict[str, Any]:
+    if not is_dtensor(item):
+        return {"tensor": item}
+    fields = ("dim", "split_factor", "reduce_op")
+    placements = [tuple(getattr(each, field, None) for field in fields) for each in item.placements]
+    return {"tensor": local_tensor(item), "shape": tuple(item.shape), "placements": placements}
 
 
 def fits(stepped: Held, packed: Mapping[str, Any]) -> bool:
     return bool(packed["shard"] == _shard(stepped))
 
 
-def unpack(stepped: Held, packed: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    return {
-        key: on_mesh(
-            stepped, record["tensor"].to(stepped.tensor.device), record.get("shape"), record.get("placements")
-        )
-        for key, record in packed["state"].items()
-    }
+def unpack(stepped: Held, packed: Mapping[str, Any]) -> dict[str, Any]:
+    items = {}
+    for key, record in packed["state"].items():
+        local = on_device(record["tensor"], stepped.tensor.device)
+        items[key] = on_mesh(stepped, local, record.get("shape"), record.get("placements"))
+    return items
 
 
 def on_mesh(stepped: Held, local: torch.Tensor, shape: Any, placements: Any) -> torch.Tensor:

@@ -37,14 +37,17 @@ class ModuleState:
         self._prefixes: dict[int, str] = {}
         self._renamed: dict[str, str] = {}
         self._own: dict[int, bool] = {}  # by id: whether it is a buffer
-        self._parameters: dict[str, nn.Parameter | None] = {}
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._modules: list[nn.Module] = []
         self._visit(module, "", "")
 
     def _visit(self, module: nn.Module, key: str, name: str) -> None:
         self._prefixes.setdefault(id(module), name)
-        self._own.update({id(tensor): True for tensor in module._buffers.values()})
-        self._own.update({id(tensor): False for tensor in module._parameters.values()})
-        self._parameters.update({name + leaf: tensor for leaf, tensor in module._parameters.items()})
+        self._modules.append(module)
+        for buffer, tensors in ((True, module._buffers), (False, module._parameters)):
+            for leaf, tensor in tensors.items():
+                if tensor is not None:
+                    self._own[id(tensor)], self._tensors[name + leaf] = buffer, tensor
         if key != name:
             self._renamed[key] = name
         if isinstance(module, nn.parallel.DistributedDataParallel):
@@ -67,9 +70,8 @@ class ModuleState:
             if not isinstance(key, str):
                 raise UsageError(f"a module's state_dict has the key {key!r}, which is not a string")
             name = self._name(key)
-            parameter = self._parameters.get(name)
-            if parameter is not None and id(value) not in self._own and _same_memory(parameter, value):
-                value = parameter  # a hook detached it, and with that dropped what it carries
+            if id(value) not in self._own and _same_memory(self._tensors.get(name), value):
+                value = self._tensors[name]  # a hook detached it, and with that dropped what it carries
             tied_to = self._tie(value) if isinstance(value, torch.Tensor) else None
             yield Item(key, name, value, self._own.get(id(value), False), tied_to)
 
@@ -89,15 +91,32 @@ class ModuleState:
     @property
     def needs_loading(self) -> bool:
         """Whether filling its tensors in place is not enough, as with extra state or a hook's copies."""
-        overridden = type(self.module).load_state_dict is not nn.Module.load_state_dict
-        return overridden or any(id(value) not in self._own for value in self.state_dict.values())
+        return (
+            type(self.module).load_state_dict is not nn.Module.load_state_dict
+            or any(id(v) not in self._own or is_extra(key) for key, v in self.state_dict.items())
+            or any(map(_reacts_to_loading, self._modules))
+        )
 
 
-def _same_memory(parameter: torch.Tensor, value: Any) -> bool:
+def is_extra(key: str) -> bool:
+    return key.endswith("_extra_state")
+
+
+def bare_name(name: str) -> str:
+    """A name from `named_parameters()`, as it would be without wrappers."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED).removeprefix("module.")
+
+
+def _reacts_to_loading(module: nn.Module) -> bool:
+    """Whether it has code of its own that runs on a load, which may refresh what it derives from weights."""
+    pre_hooks = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
+    hooks = [module._load_from_state_dict, *pre_hooks, *module._load_state_dict_post_hooks.values()]
+    return not all(str(getattr(hook, "__module__", "")).startswith("torch.") for hook in hooks)
+
+
+def _same_memory(own: Any, value: Any) -> bool:
+    if own is None or not isinstance(value, torch.Tensor) or value.shape != own.shape:
+        return False
+    own, value = (getattr(tensor, "_local_tensor", tensor) for tensor in (own, value))
     plain = type(value) is torch.Tensor and not value.is_meta and value.layout is torch.strided
-    return (
-        plain
-        and value.data_ptr() == parameter.data_ptr()
-        and value.shape == parameter.shape
-        and value.stride() == parameter.stride()
-    )
+    return plain and (value.data_ptr(), value.stride()) == (own.data_ptr(), own.stride())

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from shardfmt.errors import UsageError
+from shardfmt.errors import UsageError, some
 from shardfmt.format.names import escape
 from shardfmt.training import nanotron
 from shardfmt.training.held import Held, local_tensor
+from shardfmt.training.modules import bare_name
 from shardfmt.training.tree import StateTree, Weight
 from shardfmt.training.wrappers import OptimizerState, Shard
 
 LOCAL_STATE = "local_state"
 EXTRA = "extra"
+MASTER_IN_STATE = "master_in_state"  # marks an optimizer that keeps its masters in its own state
+
+# One number for each parameter in torch.optim, even where the parameter is a single number too.
+_COUNTERS = {"step", "mu_product", "eta", "mu"}
 
 # Adafactor's factors can have the shape of a very thin shard, and are still not elementwise.
 _FACTORS = {"row_var", "col_var", "exp_avg_sq_row", "exp_avg_sq_col"}
@@ -34,11 +39,24 @@ class Parameter:
 
     def is_elementwise(self, key: str, tensor: torch.Tensor) -> bool:
         """Whether a tensor of its state has one element for each of the parameter's."""
-        if self.stepped is None or key == "step" or (key in _FACTORS and self.stepped.split):
+        if self.stepped is None or is_counter(key, tensor.shape) or (key in _FACTORS and self.stepped.split):
             return False
         placements = getattr(tensor, "placements", None)
         alike = placements is None or placements == getattr(self.stepped.original, "placements", None)
         return alike and local_tensor(tensor).shape == self.stepped.layout.shape
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether the optimizer steps a tensor with memory of its own, and not the weight or a view of it."""
+        if self.weight is None or self.stepped is None or self.stepped is self.weight.held:
+            return False
+        stepped, weight = self.stepped.tensor, self.weight.held.tensor
+        apart = stepped.untyped_storage().data_ptr() != weight.untyped_storage().data_ptr()
+        return apart and stepped.numel() > 0
+
+
+def is_counter(key: str, shape: tuple[int, ...]) -> bool:
+    return key == "step" or (key in _COUNTERS and not shape)
 
 
 @dataclass
@@ -74,8 +92,18 @@ class OptimizerView:
             type(self.optimizer).state_dict is not torch.optim.Optimizer.state_dict
         )
         more = dict(self.optimizer.state_dict()) if custom else {}
+        if hidden := _state_keys(more.get("state")) - _state_keys(self.state):
+            raise UsageError(
+                f"a {type(self.optimizer).__name__} keeps {some(sorted(hidden))} outside its `state`; put "
+                "the optimizer that it wraps in the state instead"
+            )
         more = {key: value for key, value in more.items() if key not in ("state", "param_groups")}
         return {key: value for key, value in (("state", shared), ("state_dict", more)) if value}
+
+
+def _state_keys(state: object) -> set[str]:
+    items = state.values() if isinstance(state, Mapping) else ()
+    return {str(key) for item in items if isinstance(item, Mapping) for key in item}
 
 
 def settings_of(group: dict[str, Any]) -> dict[str, Any]:
@@ -90,22 +118,28 @@ def view_optimizer(owner: Any, tree: StateTree, name: str) -> OptimizerView:
             view = _nanotron(owner, tree, name) if nanotron.is_optimizer(owner) else _torch(owner, tree, name)
     except UsageError as error:
         raise UsageError(f"{name}: {error}") from None
-    weights = [parameter.weight for parameter in view.parameters if parameter.weight]
-    qualified = len({weight.names[0][0] for weight in weights}) > 1
-    for parameter in view.parameters:
-        if parameter.weight is not None:
-            parent, key = parameter.weight.names[0]
-            parameter.name = f"{parent}/{key}" if qualified and parent else key
+    _name_by_weights(view.parameters)
     for repeated, uses in Counter(parameter.name for parameter in view.parameters).most_common(1):
         if uses > 1:
             raise UsageError(f"{name}: two of its parameters have the name {repeated}")
     return view
 
 
+def _name_by_weights(parameters: list[Parameter]) -> None:
+    """Tied parameters share a name, unless this optimizer steps both, as on a rank with two stages."""
+    weights = [parameter.weight for parameter in parameters if parameter.weight]
+    qualified = len({weight.names[0][0] for weight in weights}) > 1
+    uses = Counter(weight.tie or weight.names[0] for weight in weights)
+    for parameter in parameters:
+        if (weight := parameter.weight) is not None:
+            parent, key = weight.tie if weight.tie and uses[weight.tie] == 1 else weight.names[0]
+            parameter.name = f"{parent}/{key}" if qualified and parent else key
+
+
 def _unnamed(tensor: torch.Tensor, group: int) -> UsageError:
     return UsageError(
-        f"a parameter of shape {tuple(tensor.shape)} in group {group} has no name. Put its module in the same "
-        "state, build the optimizer after sharding the model, or describe it with OptimizerState"
+        f"a parameter of shape {tuple(tensor.shape)} in group {group} has no name. Put its module in the "
+        "same state, build the optimizer after sharding the model, or describe it with OptimizerState"
     )
 
 
@@ -138,29 +172,52 @@ def _weights_by_name(tree: StateTree) -> dict[str, Weight | None]:
             rival = found.setdefault(key, weight)
             if rival is not None and rival is not weight and _trains(weight) >= _trains(rival):
                 found[key] = weight if _trains(weight) > _trains(rival) else None
+    for weight in tree.weights.values():
+        if weight.tie is not None:
+            found.setdefault(weight.tie[1], weight)
     return found
+
+
+def _weight_named(given: str, weights: dict[str, Weight | None]) -> Weight | None:
+    return weights.get(given) or weights.get(escape(given)) or weights.get(escape(bare_name(given)))
 
 
 def _trains(weight: Weight) -> bool:
     return bool(weight.held.original.requires_grad)
 
 
-def _described(described: OptimizerState, tree: StateTree, name: str) -> OptimizerView:
-    weights, masters = _weights_by_name(tree), described.masters
-    parameters = {}
-    for given, thing in described.parameters.items():
-        weight = weights.get(given) or weights.get(escape(given))
+def _described_parameter(
+    given: str, described: OptimizerState, weight: Weight | None, tree: StateTree, name: str
+) -> Parameter:
+    thing, masters = described.parameters[given], described.masters
+    if weight and not isinstance(thing, Shard) and local_tensor(thing).shape == weight.held.tensor.shape:
+        stepped = weight.held.follower(thing)
+    else:
         stepped = tree.describer.hold(thing, f"{name}/{given}")
-        if weight and not isinstance(thing, Shard) and stepped.tensor.shape == weight.held.tensor.shape:
-            stepped = weight.held.follower(thing)
-        if weight and stepped.layout.unsharded_shape != weight.held.layout.unsharded_shape:
-            whole = weight.held.layout.unsharded_shape
-            raise UsageError(f"{given} is not a part of its parameter of shape {whole}; give it as a Shard")
-        master = stepped.original if masters is True else (masters or {}).get(given)
-        if master is not None and local_tensor(master).shape != stepped.tensor.shape:
-            raise UsageError(f"the master of {given} does not have the shape {stepped.layout.shape}")
-        held = None if master is None else stepped.follower(master)
-        parameters[id(stepped.original)] = Parameter(escape(given), weight, stepped, held)
+    if weight and stepped.layout.unsharded_shape != weight.held.layout.unsharded_shape:
+        whole = weight.held.layout.unsharded_shape
+        raise UsageError(f"{given} is not a part of its parameter of shape {whole}; give it as a Shard")
+    master = stepped.original if masters is True else (masters or {}).get(given)
+    if master is not None and local_tensor(master).shape != stepped.tensor.shape:
+        raise UsageError(f"the master of {given} does not have the shape {stepped.layout.shape}")
+    if weight and master is None and stepped.dtype.bits > weight.held.dtype.bits:
+        raise UsageError(f"{given} is stepped in higher precision than its weight has; pass masters=True")
+    return Parameter(escape(given), weight, stepped, None if master is None else stepped.follower(master))
+
+
+def _described(described: OptimizerState, tree: StateTree, name: str) -> OptimizerView:
+    masters = described.masters if isinstance(described.masters, Mapping) else {}
+    if strays := masters.keys() - described.parameters.keys():
+        raise UsageError(f"it has masters for {some(sorted(strays))}, which are not among its parameters")
+    weights, parameters = _weights_by_name(tree), {}
+    for given, thing in described.parameters.items():
+        tensor = thing.tensor if isinstance(thing, Shard) else thing
+        weight = _weight_named(given, weights) or tree.weights.get(id(tensor))
+        if weight is None and any(map(_trains, tree.weights.values())):
+            raise UsageError(
+                f"{given} names no parameter in the state, or several; put its module's key and / first"
+            )
+        parameters[id(tensor)] = _described_parameter(given, described, weight, tree, name)
     groups = []
     for index, settings in enumerate(described.optimizer.param_groups):
         for tensor in settings["params"]:
@@ -185,7 +242,7 @@ def _nanotron(optimizer: Any, tree: StateTree, name: str) -> OptimizerView:
         )
         groups.append(Group([settings]))
         for given in everyone:
-            weight = weights.get(escape(given)) or weights.get(escape(given.removeprefix("module.")))
+            weight = _weight_named(given, weights)
             if weight is None:
                 raise UsageError(f"the layout of {given} is unknown; put its model in the same state")
             parameter = Parameter(escape(given), weight)

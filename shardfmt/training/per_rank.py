@@ -1,9 +1,11 @@
 """This rank's place on the mesh, and the state that belongs to that place."""
 
+import random
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 
 from shardfmt.engine.assign_values import RANK_AXIS, varying_axes
@@ -47,33 +49,55 @@ def capture(wrapper: PerRank) -> Any:
     value = wrapper.value
     if isinstance(value, torch.Generator):
         return value.get_state()
+    if isinstance(value, numpy.random.Generator):
+        return value.bit_generator.state
+    if isinstance(value, random.Random):
+        return value.getstate()
     return value.state_dict() if is_stateful(value) else value
 
 
 def restore(wrapper: PerRank, saved: Any) -> None:
-    wrapper.saved = None
-    if isinstance(wrapper.value, torch.Generator):
-        wrapper.value.set_state(saved)
-    elif is_stateful(wrapper.value):
-        wrapper.value.load_state_dict(saved)
+    """In place wherever that can be done, since a trainer may well have dropped the wrapper."""
+    value, wrapper.saved = wrapper.value, None
+    if isinstance(value, torch.Generator):
+        value.set_state(saved)
+    elif isinstance(value, numpy.random.Generator):
+        value.bit_generator.state = saved
+    elif isinstance(value, random.Random):
+        value.setstate(saved)
+    elif is_stateful(value):
+        value.load_state_dict(saved)
+    elif isinstance(value, list) and isinstance(saved, list):
+        value[:] = poured(saved, value)
+    elif isinstance(value, dict) and isinstance(saved, dict):
+        items = poured(saved, value)
+        value.clear()
+        value.update(items)
     else:
-        wrapper.value = poured(saved, wrapper.value)
+        wrapper.value = poured(saved, value)
 
 
-def poured(saved: Any, current: Any) -> Any:
-    """`saved`, but with its tensors copied into those of `current` that have the same place and form."""
-    if isinstance(saved, torch.Tensor) and isinstance(current, torch.Tensor):
-        if (saved.shape, saved.dtype) != (current.shape, current.dtype) or not current.is_contiguous():
+def poured(saved: Any, current: Any, filled: set[int] | None = None) -> Any:
+    """`saved`, but with its tensors copied into those of `current` that have the same place and form.
+
+    `filled` has the addresses written so far: one tensor in two places, as in `[t] * n`, can take one value.
+    """
+    filled = set() if filled is None else filled
+    if isinstance(saved, torch.Tensor) and isinstance(current, torch.Tensor) and not current.is_meta:
+        alike = (saved.shape, saved.dtype) == (current.shape, current.dtype)
+        if not alike or 0 in current.stride() or current.data_ptr() in filled:
             return saved.to(current.device)
-        current.detach().copy_(saved)
+        filled.add(current.data_ptr())
+        with torch.inference_mode():
+            current.detach().copy_(saved)
         return current
     if type(saved) in (list, tuple) and type(current) in (list, tuple):
-        distinct = len({id(item) for item in current}) == len(current)  # [t] * n must not share the result
-        paired = [poured(item, old) for item, old in zip(saved, current, strict=False) if distinct]
+        paired = [poured(item, old, filled) for item, old in zip(saved, current, strict=False)]
         return type(saved)([*paired, *saved[len(paired) :]])
     if isinstance(saved, dict) and isinstance(current, dict):
-        for key in saved.keys() & current.keys():
-            saved[key] = poured(saved[key], current[key])
+        for key in saved:
+            if key in current:
+                saved[key] = poured(saved[key], current[key], filled)
     return saved
 
 

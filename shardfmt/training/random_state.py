@@ -38,6 +38,7 @@ class _Generators:
         numpy.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"])
         if state["cuda"] is not None and torch.cuda.is_available():
+            torch.cuda.init()  # a lazy start would replay an earlier manual_seed after this state
             torch.cuda.set_rng_state(state["cuda"])
         elif state["cuda"] is not None:
             warn("the CUDA generator's state was saved, but is not restored: this process has no GPU")

@@ -60,6 +60,8 @@ class Weight:
 
     held: Held
     names: list[tuple[str, str]] = field(default_factory=list)
+    tie: tuple[str, str] | None = None
+    """The name of the parameter on another stage that it is tied to."""
 
 
 def child_name(parent: str, key: object) -> str:
@@ -139,13 +141,11 @@ class StateTree:
                 seen.add(full)
                 node = self._node(value, full)
                 if isinstance(node, Held):
-                    node.buffer, node.frozen = (
-                        buffer,
-                        isinstance(value, nn.Parameter) and not value.requires_grad,
-                    )
+                    node.buffer = buffer
+                    node.frozen = isinstance(value, nn.Parameter) and not value.requires_grad
                     if tied_to is not None and tied_to != short:
                         node.tied_to = child_name(name, tied_to)
-                        self.weights[id(value)].names.insert(0, (name, escape(tied_to)))
+                        self.weights[id(value)].tie = (name, escape(tied_to))
                 nodes[key] = (full, node)
             parts.append((state, nodes))
         return Module(parts)
@@ -160,10 +160,9 @@ class StateTree:
 def _tensor_bytes(thing: Any, depth: int) -> int | None:
     """The bytes of the plain tensors in `thing`, or None if anything in it needs a name of its own."""
     if isinstance(thing, torch.Tensor):
-        plain = (
-            type(thing) is torch.Tensor and thing.layout is torch.strided and ANNOTATION not in vars(thing)
-        )
-        return thing.nbytes if plain and not (thing.requires_grad and thing.is_leaf) else None
+        dense = type(thing) is torch.Tensor and thing.layout is torch.strided and not thing.is_meta
+        trained = thing.requires_grad and thing.is_leaf
+        return thing.nbytes if dense and not trained and ANNOTATION not in vars(thing) else None
     if isinstance(thing, Shard | PerRank | MustMatch | Stages | OptimizerState) or is_stateful(thing):
         return None
     items = thing.values() if isinstance(thing, Mapping) else thing if type(thing) in (list, tuple) else ()

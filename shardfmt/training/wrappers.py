@@ -70,7 +70,7 @@ class Stages:
 
 
 class PerRank:
-    """State that differs between ranks: a value, a `torch.Generator`, or an object with `state_dict()`.
+    """State that differs between ranks: a value, a random generator, or an object with `state_dict()`.
 
     Args:
         over: The mesh axes that it varies over, by default all. Ranks that differ only on other axes must
