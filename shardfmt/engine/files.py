@@ -13,6 +13,8 @@ from shardfmt.format.manifest import MANIFEST, decode_manifest
 from shardfmt.format.strict_json import blame, damaged
 from shardfmt.storage import Store
 
+_TRUSTED_BYTES = 1 << 20  # a buffer of this size costs less than asking whether the file can fill it
+
 
 class DataFile(NamedTuple):
     header: DataHeader
@@ -42,7 +44,18 @@ def read_range(store: Store, path: str, offset: int, nbytes: int) -> bytes:
     return bytes(data)
 
 
+def check_size(store: Store, path: str, record: FileRecord) -> None:
+    size = store.size(path)
+    if size != record.size:
+        fault = (
+            "it is missing" if size is None else f"it has {size} bytes, and the manifest says {record.size}"
+        )
+        raise damaged(store.url(path), fault)
+
+
 def read_data_file(store: Store, path: str, record: FileRecord, block_size: int) -> DataFile:
+    if record.header_size + record.table_size > _TRUSTED_BYTES:
+        check_size(store, path, record)
     header = read_range(store, path, 0, record.header_size)
     if xxh3_64_hexdigest(header) != record.header_hash:
         fault = "its header does not match the manifest, so it was altered or comes from another checkpoint"

@@ -23,6 +23,8 @@ from shardfmt.layout import Axes, Hint, Layout, Mesh, Shape
 from shardfmt.layout.layout import box_layout
 from shardfmt.storage import Buffer, Store
 
+_MOST_LAYOUTS = 1 << 22  # each takes about a kilobyte; 8,192 ranks need a twentieth of this
+
 
 class OutputTensor(NamedTuple):
     name: str
@@ -76,7 +78,14 @@ def _offers(tensors: Sequence[OutputTensor]) -> dict[int, Offer]:
     homes = list(dict.fromkeys((tensor.hint.axes, tensor.stage) for tensor in tensors))
     schemas: dict[tuple[tuple[Axes, int | None], ...], tuple[Schema, list[OutputTensor]]] = {}
     offers = {}
-    for rank in range(max((mesh.size for mesh in meshes.values()), default=0)):
+    ranks = max((mesh.size for mesh in meshes.values()), default=0)
+    kinds = len({(tensor.shape, tensor.hint) for tensor in tensors})
+    if ranks * kinds > _MOST_LAYOUTS:
+        raise UsageError(
+            f"{kinds} kinds of tensor on {ranks} ranks are more than the {_MOST_LAYOUTS} layouts that can be "
+            "planned offline; name smaller sizes for the axes"
+        )
+    for rank in range(ranks):
         stages = {
             axes: mesh.coordinates(rank).get("pp", 0) for axes, mesh in meshes.items() if rank < mesh.size
         }

@@ -1,6 +1,7 @@
 """Decodes the tensors of a manifest. Work is done once per placement, however many tensors share it."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 from shardfmt.errors import DamagedError, TooNewError
 from shardfmt.format import limits
@@ -11,6 +12,8 @@ from shardfmt.format.strict_json import Json, brief, expect, field, pick
 from shardfmt.layout import Hint, Layout, Shape
 from shardfmt.layout.cover import cover_fault
 from shardfmt.layout.rules import check_dimensions
+
+_ENTRY_BYTES = 48  # no entry of a header is shorter
 
 _Placed = tuple[Shape, Placement]
 
@@ -40,6 +43,7 @@ def decode_tensors(record: Json, files: Mapping[str, FileRecord], partial: bool)
         check_dimensions(hint.rules, shape)
     hint_weight = sum(max(hint.weight, weight) for hint, _, weight in hinted.values())
     _check_weight("hints", hint_weight, limits.MAX_HINTED_PAIRS)
+    _check_room(tensors.values(), files)
     _check_covers(placements, partial)
     return tensors
 
@@ -72,6 +76,18 @@ def _decode_placement(record: Json, layouts: list[Layout], files: list[tuple[str
 def _check_weight(what: str, pairs: int, limit: int) -> None:
     if pairs > limit:
         raise DamagedError(f"its {what} come to {pairs} slice pairs, and the limit is {limit}")
+
+
+def _check_room(tensors: Iterable[TensorInfo], files: Mapping[str, FileRecord]) -> None:
+    """The pieces must fit their files, so that the sizes of the files bound any work per piece."""
+    users = Counter(tensor.placement for tensor in tensors)
+    entries: Counter[str] = Counter()
+    for placement, count in users.items():
+        for piece in placement.pieces:
+            entries[piece.file] += count
+    for path, count in entries.items():
+        if count * _ENTRY_BYTES > files[path].header_size:
+            raise DamagedError(f"it places {count} pieces in {path}, whose header is too small for them")
 
 
 def _check_covers(placements: Sequence[_Placed], partial: bool) -> None:

@@ -43,10 +43,15 @@ def _bytes(body: Json) -> bytes:
     return data
 
 
-def _array_data(body: Json, itemsize: int) -> tuple[Shape, bytes]:
-    shape, data = decode_shape(body, "shape"), _bytes(field(body, "data", str))
-    if math.prod(size or 1 for size in shape) * itemsize > MAX_INTEGER + 1:
+def array_shape(body: Json, itemsize: int) -> Shape:
+    shape = decode_shape(body, "shape")
+    if math.prod(size or 1 for size in shape) * itemsize > MAX_INTEGER + 1:  # numpy's strides would overflow
         raise DamagedError(f"the shape {shape} is too large for elements of {itemsize} bytes")
+    return shape
+
+
+def _array_data(body: Json, itemsize: int) -> tuple[Shape, bytes]:
+    shape, data = array_shape(body, itemsize), _bytes(field(body, "data", str))
     if len(data) != math.prod(shape) * itemsize:
         raise DamagedError(f"an array of shape {shape} has {len(data)} bytes of data")
     return shape, data

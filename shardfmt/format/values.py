@@ -23,7 +23,6 @@ from shardfmt.format.limits import MAX_INTEGER, MAX_VALUE_DEPTH
 from shardfmt.format.progress import TrainingMetadata, record_from
 from shardfmt.format.strict_json import Json, brief, count, dumps, expect, field
 from shardfmt.format.value_leaves import RawTensor as RawTensor
-from shardfmt.layout.layout import as_shape
 
 PROGRESS_TAG = "$progress"
 
@@ -97,7 +96,7 @@ def _encode_object(value: Any, depth: int) -> Json:
     if isinstance(value, PurePath):
         return {"$path": _checked_text(str(value))}
     if kind is RawTensor:
-        return {"$tensor": _array(value.dtype.code, value.shape, value.data)}
+        return {"$tensor": _array(value.dtype.code, value.dtype.itemsize, value.shape, value.data)}
     if kind is DType:
         return {"$dtype": value.code}
     if kind is PerGroup:
@@ -129,8 +128,10 @@ def _names(names: list[str]) -> list[str]:
     return [_checked_text(expect(name, str, "a parameter's name")) for name in names]
 
 
-def _array(dtype: str, shape: tuple[int, ...], data: bytes) -> Json:
-    return {"dtype": dtype, "shape": list(as_shape(shape)), "data": _base64(data)}
+def _array(dtype: str, itemsize: int, shape: tuple[int, ...], data: bytes) -> Json:
+    record = {"dtype": dtype, "shape": list(shape), "data": _base64(data)}
+    leaves.array_shape(record, itemsize)
+    return record
 
 
 def _base64(data: bytes | bytearray) -> str:
@@ -166,7 +167,7 @@ def _encode_numpy(value: Any, numpy: Any) -> Json:
         raise UsageError(f"it holds numpy's dtype {dtype}; only numbers, booleans and strings are stored")
     if is_dtype:
         return {"$numpy_dtype": dtype.str}
-    record = _array(dtype.str, value.shape, numpy.asarray(value, dtype).tobytes())
+    record = _array(dtype.str, dtype.itemsize, value.shape, numpy.asarray(value, dtype).tobytes())
     return {"$ndarray" if type(value) is numpy.ndarray else "$numpy_scalar": record}
 
 

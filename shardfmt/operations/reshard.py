@@ -16,7 +16,7 @@ from shardfmt.interop.detect import open_source
 from shardfmt.interop.plan import apply_plan
 from shardfmt.layout import Mesh
 from shardfmt.operations.relayout import new_hints, resized_mesh, stages
-from shardfmt.operations.verify import check_hints
+from shardfmt.operations.verify import check_hints, check_sizes
 from shardfmt.storage import Location, Store, open_store
 
 NANOTRON = "nanotron"
@@ -67,6 +67,7 @@ def reshard(
         opened = open_source(source)
         job.same_source(opened)
         check_apart(opened, store)
+        check_sizes(opened)
         check_hints(opened)
         opened = apply_plan(opened, plan)
         if (asked or opened.catalogue.format) == NANOTRON:

@@ -3,12 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from shardfmt.engine.files import check_size
 from shardfmt.engine.groups import Group
 from shardfmt.engine.job import Job, start_job
 from shardfmt.engine.meter import ProgressCallback
 from shardfmt.engine.source import Source
+from shardfmt.engine.threads import run_all
 from shardfmt.errors import DamagedError, itemize
-from shardfmt.format.catalogue import Blob, InlineValue, PerRankValue, Piece, TensorInfo, UnreadableValue
+from shardfmt.format.catalogue import (
+    Blob,
+    InlineValue,
+    PerRankValue,
+    Piece,
+    Placement,
+    TensorInfo,
+    UnreadableValue,
+)
 from shardfmt.format.manifest import MANIFEST
 from shardfmt.format.strict_json import brief, damaged
 from shardfmt.format.versions import FORMAT
@@ -39,9 +49,14 @@ class _Contents:
     """What the catalogue expects of one file."""
 
     path: str
-    pieces: list[tuple[TensorInfo, Piece]]
+    placed: list[tuple[list[TensorInfo], Piece]]
+    """Each piece once, with the tensors that share its placement: a manifest can claim billions in all."""
     values: list[tuple[str, Blob]]
     attachments: list[Blob]
+
+    @property
+    def pieces(self) -> Iterator[tuple[TensorInfo, Piece]]:
+        return ((tensor, piece) for tensors, piece in self.placed for tensor in tensors)
 
 
 def verify(
@@ -79,10 +94,16 @@ def verify(
         )
 
 
+def check_sizes(source: Source) -> None:
+    """Hold the manifest's word against its files, before any work is planned piece by piece."""
+    run_all(lambda file: check_size(source.store, *file), source.catalogue.files.items(), source.threads)
+
+
 def check_hints(source: Source) -> None:
     """Slice pairs are the truth, so rules that do not reproduce them are damage."""
     checked = set()
-    for name, _, shape, placement, hint in source.catalogue.tensors.values():
+    distinct = {(tensor.hint, tensor.placement): tensor for tensor in source.catalogue.tensors.values()}
+    for name, _, shape, placement, hint in distinct.values():
         if hint is None or source.catalogue.format != FORMAT:
             continue
         layouts = tuple([piece.layout for piece in placement.pieces])
@@ -98,9 +119,12 @@ def _contents(source: Source) -> list[_Contents]:
     def file(path: str) -> _Contents:
         return files.get(path) or files.setdefault(path, _Contents(path, [], [], []))
 
+    users: dict[Placement, list[TensorInfo]] = {}
     for tensor in catalogue.tensors.values():
-        for piece in tensor.pieces:
-            file(piece.file).pieces.append((tensor, piece))
+        users.setdefault(tensor.placement, []).append(tensor)
+    for placement, tensors in users.items():
+        for piece in placement.pieces:
+            file(piece.file).placed.append((tensors, piece))
     for name, value in catalogue.values.items():
         for blob in [item[0] for item in value.items if item] if isinstance(value, PerRankValue) else [value]:
             if isinstance(blob, Blob):

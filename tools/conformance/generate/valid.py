@@ -267,7 +267,7 @@ def _unusual_files():
 def _later_minor():
     draft = Draft(version="1.12", later=None, extensions={"example.org": {"$any": [1.5], "x": None}})
     held = layout([4]) | {"later": 1}
-    draft.tensor("new rule", "U8", [4], [held], hint=hint(mesh(tp=2), {"type": "spiral"}, split("none", "x")))
+    draft.tensor("new rule", "U8", [4], [held], hint=hint(mesh(tp=2), {"type": "spiral"}, split("none", 9)))
     draft.tensor("new option", "U8", [4], [held], hint=hint(mesh(tp=2), split("tp", cyclic=True)))
     draft.value("step", 3, ["int", "3"])
     for record in (draft.manifest["blocks"], draft.manifest["tensors"][0], draft.manifest["placements"][0]):

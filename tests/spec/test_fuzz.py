@@ -1,0 +1,38 @@
+"""A short, seeded run of tools/fuzz.py."""
+
+from collections import Counter
+
+import pytest
+
+from tools import fuzz
+
+
+def _rounds(target, count):
+    outcomes = Counter()
+    for seed in range(count):
+        try:
+            outcomes[fuzz.run_round(target, seed)] += 1
+        except Exception as error:
+            error.add_note(f"python -m tools.fuzz --target {target} --first {seed} --count 1")
+            raise
+    return outcomes
+
+
+@pytest.mark.parametrize(("target", "count"), [("own", 300), ("foreign", 150)])
+def test_changed_checkpoints_read_correctly_or_are_refused(target, count):
+    outcomes = _rounds(target, count)
+    assert (
+        min(outcomes["refused"], outcomes["verified"]) > count // 20
+    )  # changes reach both sides of the checks
+
+
+def test_the_fuzzer_notices_a_missing_check(monkeypatch):
+    monkeypatch.setattr("shardfmt.format.placements.pick", lambda table, index, what: table[index])
+    with pytest.raises((IndexError, TypeError, fuzz.Wrong)):
+        _rounds("own", 300)
+
+
+def test_the_fuzzer_notices_a_wrong_result(monkeypatch):
+    monkeypatch.setattr("shardfmt.engine.reads.scatter", lambda *_: None)
+    with pytest.raises(fuzz.Wrong):
+        _rounds("own", 300)
