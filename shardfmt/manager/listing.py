@@ -1,5 +1,6 @@
 """A run's checkpoints as callers see and name them."""
 
+import re
 from dataclasses import dataclass
 
 from shardfmt.errors import DamagedError, NotFoundError, some
@@ -62,7 +63,8 @@ def best_folders(history: History, retention: Retention) -> list[str]:
 
 
 def check_which(which: object) -> int | str:
-    return which if isinstance(which, str) else whole_number(which, "a step")
+    """A name may come straight from the file `latest`, with its line ending."""
+    return which.strip() if isinstance(which, str) else whole_number(which, "a step")
 
 
 def find(history: History, which: int | str, retention: Retention) -> str:
@@ -77,8 +79,10 @@ def find(history: History, which: int | str, retention: Retention) -> str:
         return folder
     if history.contents.tags.get(which, ()) is None:
         raise damaged(f"{history.url}/{record_path(TAGS, which)}", "the tag cannot be read")
+    if re.fullmatch(r"[0-9]{1,16}", which):  # a step from a command line
+        return _find_step(history, int(which))
     raise NotFoundError(
-        f"the run {history.url} has no checkpoint named {brief(which)}; give a step as an integer, "
+        f"the run {history.url} has no checkpoint named {brief(which)}; give a step, "
         f"a step folder, or one of {some([LATEST, BEST, *history.tags()])}"
     )
 

@@ -91,13 +91,14 @@ class CheckpointManager(Run):
         if copy_to is not None and node_local:
             raise UsageError("copy_to needs every shard in one place, so it cannot go with node_local")
         retention = Retention(keep_last, keep_best, keep_every, metric, mode, skip_poor)
-        super().__init__(Timeline(RunFolder(open_store(root), node_local), retention, group, timeout, mesh))
+        folder = RunFolder(open_store(root), node_local)
+        super().__init__(Timeline(folder, retention, group, timeout, mesh), asynchronous)
         # Each process has a memory of its own, so there each rank is a node.
         memory = RunFolder(open_store(f"memory://shardfmt-snapshots-{os.urandom(8).hex()}"), node_local=True)
         recent = Retention(whole_number(keep_in_memory, "keep_in_memory", least=1))
         self._memory = Timeline(memory, recent, group, timeout, mesh)
         weakref.finalize(self, memory.store.delete_tree).atexit = False
-        self._hook, self._asynchronous = delete, asynchronous
+        self._hook = delete
         self._copies = Copies(copy_to, copy_every, copy_optimizer, copy_overwrite)
         periods = [
             None if save_every is None else whole_number(save_every, "save_every", 1),

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 class Run:
     """The half of `CheckpointManager` that any process may use by itself. Each call asks storage."""
 
-    def __init__(self, timeline: Timeline) -> None:
-        self._durable = timeline
+    def __init__(self, timeline: Timeline, asynchronous: bool) -> None:
+        self._durable, self._asynchronous = timeline, asynchronous
         self._folder, self._retention = timeline.folder, timeline.retention
 
     @property
@@ -95,6 +95,7 @@ class Run:
         return read_position(self._folder.store, step, replica)
 
     def wait(self) -> None:
-        """Wait for this process's saves in the background, and raise the error of one that has failed."""
-        with interrupts_held():
-            self._durable.settle(report=True)
+        """Wait for saves in the background, and raise the error of one that has failed."""
+        if self._asynchronous:
+            with interrupts_held():
+                self._durable.settle(report=True)

@@ -39,6 +39,10 @@ class InRun:
         assert found == self.after or (found == (2, 2) and not succeeded)
         state = self.state(-1)
         assert (self.manager.restore(state, "mine"), held_by(state, self.rank, self.size)) == found
+        for manifest in self.root.glob("*/manifest.json") if self.rank == 0 and not self.node_local else ():
+            sf.verify(manifest.parent)  # not even a checkpoint that is half deleted may look committed
+        if self.size > 1:
+            dist.barrier()
         self.manager.save(3, self.state(333), tags="mine")
         assert not self.manager.prune(set_aside=True).problems
         assert resumed(self.root, self.rank, self.size, node_local=self.node_local) == (3, 333)

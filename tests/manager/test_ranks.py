@@ -78,6 +78,8 @@ def _in_subgroups(rank, root):
     else:
         manager = sf.CheckpointManager(root / "pair", group=pair, copy_to=root / "{step}.pt")
         manager.finish(8, state_at(8, rank - 1, 2))
+        dist.destroy_process_group()
+        manager.close()
 
 
 def test_a_subgroup_and_a_process_alone(root):
@@ -119,6 +121,8 @@ def test_each_node_keeps_and_prunes_its_own_part(root):
     assert committed(root / "a") == committed(root / "b") == ["step-1", "step-3", "step-4"]
     assert results[0][2] == results[1][2] + results[2][2] == ["step-2"]
     assert run_ranks(3, _on_nodes, root, []) == [(4, 4, [], [])] * 3
+    with pytest.raises(sf.MismatchError, match="one node's part"):
+        resumed(root / "a", node_local=True)
     with pytest.raises(sf.UsageError, match="one node's part"):
         sf.CheckpointManager(root / "a", keep_last=1).prune()
 

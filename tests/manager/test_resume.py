@@ -73,7 +73,9 @@ def test_an_unpickled_manager_knows_all_that_the_old_one_did(root):
     assert (copy.steps(), copy.best_step(), copy.tags()) == ([1, 2, 4], 1, {"warm": 2})
 
 
-@pytest.mark.parametrize(("which", "step"), [(1, 1), ("latest", 3), ("best", 2), ("warm", 1), ("step-2", 2)])
+@pytest.mark.parametrize(
+    ("which", "step"), [(1, 1), ("latest", 3), ("best", 2), ("warm", 1), ("step-2\n", 2), ("2", 2)]
+)
 def test_restore_by_name(root, which, step):
     manager = sf.CheckpointManager(root, metric="score", mode="max")
     for saved, score in [(1, 0.1), (2, 0.9), (3, 0.5)]:

@@ -12,18 +12,18 @@ from tests.manager import trainer
 from tests.ranks import run_ranks
 from tests.tensors import bits
 
-STEPS = 90
+ENDLESS = 10**9
 
 
-def _unbroken(rank):
+def _unbroken(rank, steps):
     state = trainer.build()
-    for _ in range(STEPS):
+    for _ in range(steps):
         trainer.train_step(state)
     return {name: bits(tensor) for name, tensor in state["model"].state_dict().items()}
 
 
 @contextmanager
-def launched(folder, mode):
+def launched(folder, mode, steps=ENDLESS):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     place = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
@@ -34,7 +34,7 @@ def launched(folder, mode):
         *place,
         trainer.__file__,
         folder,
-        str(STEPS),
+        str(steps),
         mode,
     ]
     with open(folder / "log", "a") as log, subprocess.Popen(command, stdout=log, stderr=log) as job:
@@ -58,10 +58,11 @@ def test_a_job_killed_again_and_again_ends_as_an_unbroken_one(tmp_path):
             assert job.wait(100) != 0
         assert (tmp_path / f"start-{reached}").exists()
         reached = manager.latest_step()
-    with launched(tmp_path, "sync") as job:
+    last = reached + 5
+    with launched(tmp_path, "sync", last) as job:
         assert job.wait(200) == 0, (tmp_path / "log").read_text()
-    assert reached < STEPS and (tmp_path / f"start-{reached}").exists()
-    assert [(entry.step, entry.status) for entry in manager.list()] == [(STEPS, "committed")]
+    assert (tmp_path / f"start-{reached}").exists()
+    assert [(entry.step, entry.status) for entry in manager.list()] == [(last, "committed")]
     final = sf.open(tmp_path / "run")
-    expected = run_ranks(2, _unbroken)[0]
+    expected = run_ranks(2, _unbroken, last)[0]
     assert {name: bits(final.read(f"model/{name}")) for name in expected} == expected
