@@ -109,6 +109,8 @@ def _passes(function, *args, **options):
     try:
         function(*args, **options)
     except sf.CheckpointError as error:
+        if type(error) is sf.CheckpointError and error.__cause__:
+            raise error.__cause__ from None  # a job wraps whatever escapes it, which must not hide a bug
         if not str(error).replace("\n", "").isprintable():
             raise Wrong(f"the message {str(error)!a} holds control characters") from None
         return False
@@ -153,7 +155,9 @@ def _exercise(path, scratch, rng, files=None):
         if sf.open(output).format == "shardfmt" and _contents(output)[0] != tensors:
             raise Wrong("resharding changed the tensors")
     _passes(sf.export, path, scratch / "exported", format=rng.choice(["safetensors", "torch", "hf"]))
-    if strays := {item.name for item in scratch.iterdir()} - {"source", "resharded", "exported"}:
+    _passes(sf.diff, path, path)
+    _passes(sf.average, [path, path], scratch / "averaged")
+    if strays := {item.name for item in scratch.iterdir()} - {"source", "resharded", "exported", "averaged"}:
         raise Wrong(f"{strays} appeared outside the destination")
     return "verified" if verified else "opened"
 

@@ -1,6 +1,7 @@
 """Layouts, meshes and rules as JSON."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 from shardfmt.errors import DamagedError
 from shardfmt.format.strict_json import Json, brief, count, counts, expect, field
@@ -10,6 +11,7 @@ from shardfmt.layout.layout import MAX_DIMS, MAX_PAIRS, as_shape, checked_layout
 from shardfmt.layout.mesh import MAX_AXES
 from shardfmt.layout.rules import check_rules
 
+_checked_shape = lru_cache(maxsize=1024)(as_shape)  # the layouts of a manifest have few distinct shapes
 _RULE_FIELDS = {
     "split": {"type", "axis", "balanced", "dim", "chunks", "unit", "repeat", "pad_to"},
     "flat": {"type", "axis", "balanced"},
@@ -41,7 +43,10 @@ def decode_layout(record: Json) -> Layout:
 
 
 def decode_shape(record: Json, key: str) -> Shape:
-    return as_shape(counts(field(record, key, list), f"a size in {key!r}"))
+    sizes = field(record, key, list)
+    if set(map(type, sizes)) - {int}:
+        raise DamagedError(f"the sizes in {key!r} must be integers, not {brief(sizes)}")
+    return _checked_shape(tuple(sizes))
 
 
 def _interval(value: Json) -> tuple[int, int]:

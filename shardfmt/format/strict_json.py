@@ -76,6 +76,8 @@ def expect(value: Json, kind: type[T], what: str) -> T:
 
 def field(record: Json, key: str, kind: type[T], default: T | None = None) -> T:
     """`record[key]`, which must be of `kind`, and must be there unless it has a `default`."""
+    if type(record) is dict and type(value := record.get(key)) is kind:  # spares making the messages below
+        return value
     if key not in expect(record, dict, f"the record that holds {key!r}"):
         if default is None:
             raise DamagedError(f"the field {key!r} is missing")

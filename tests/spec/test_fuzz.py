@@ -32,6 +32,12 @@ def test_the_fuzzer_notices_a_missing_check(monkeypatch):
         _rounds("own", 300)
 
 
+def test_the_fuzzer_notices_an_error_that_a_job_has_wrapped(monkeypatch):
+    monkeypatch.setattr("shardfmt.operations.verify.hint_fault", lambda *_: 1 // 0)
+    with pytest.raises(ZeroDivisionError):
+        _rounds("own", 300)
+
+
 def test_the_fuzzer_notices_a_wrong_result(monkeypatch):
     monkeypatch.setattr("shardfmt.engine.reads.scatter", lambda *_: None)
     with pytest.raises(fuzz.Wrong):

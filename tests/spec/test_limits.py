@@ -133,8 +133,8 @@ def test_too_large_an_attachment(tmp_path):
 
 
 def test_boxes_that_interlock(tmp_path):
-    boxes = [[[index, 16 - index]] * 14 + [[index, index + 1]] for index in range(8)]
-    shape = [16] * 14 + [8]
+    boxes = [[[index, 16 - index]] * 10 + [[index, index + 1]] for index in range(8)]
+    shape = [16] * 10 + [8]
     pairs = [{"local": box, "global": box} for box in boxes]
     draft = Draft(layouts=[{"unsharded_shape": shape, "local_shape": shape, "pairs": pairs}])
     with pytest.raises(sf.DamagedError, match="interlock too finely"):
