@@ -36,7 +36,7 @@ class Binder:
         self._wants, self._saved = wants, wants.saved
         self._views = Views(tree)
         self._position, self._on_mesh_change = position, on_mesh_change
-        self._spares: list[tuple[str, Put]] = []
+        self._spares: list[tuple[str, Put, Regrouper | None]] = []
         self._optimizers: list[tuple[str, Any]] = []
         self._regrouper: Regrouper | None = None  # while a scheduler's state is bound
         self._last: list[Callable[[], object]] = []
@@ -49,14 +49,14 @@ class Binder:
 
     def wishes(self) -> set[str]:
         """What elastic nodes have no place for yet, and would take unless it is another stage's."""
-        return {self._saved.identity(leaf) for name, _ in self._spares for leaf in self._saved.leaves(name)}
+        return {self._saved.identity(leaf) for name, *_ in self._spares for leaf in self._saved.leaves(name)}
 
     def grant(self, taken: set[str]) -> None:
         """`taken` is what other ranks have a place for."""
-        for name, put in self._spares:
+        for name, put, regrouper in self._spares:
             free = not all(self._saved.identity(leaf) in taken for leaf in self._saved.leaves(name))
             if free and (item := self._wants.whole(name)) is not ABSENT:
-                put(item)
+                put(item if regrouper is None else regrouper.convert(name, item, None))
 
     def _setter(self, container: Any, key: Any, name: str) -> Put:
         if not isinstance(container, MutableMapping | list):
@@ -89,9 +89,9 @@ class Binder:
     def _tensor(self, held: Held, name: str, put: Put, elastic: bool) -> None:
         if not self._wants.selected(name):
             return
-        if elastic and type(held.original) is torch.Tensor and not held.split and name in self._saved.stored:
+        if elastic and type(held.original) is torch.Tensor and not held.split:
             tensor = self._saved.tensor(name)
-            if tensor is None or tensor.shape != held.layout.shape:
+            if any(self._saved.leaves(name)) if tensor is None else tensor.shape != held.layout.shape:
                 self._value(held.original, name, put)
                 return
         self._wants.tensor([name] if held.tied_to is None else [name, held.tied_to], held)
@@ -134,9 +134,8 @@ class Binder:
         known = {escape(str(key)) for key in node.children}
         for part in self._saved.children(name):
             if part not in known:
-                self._spares.append(
-                    (f"{name}/{part}", partial(items.__setitem__, self._wants.key(name, part)))
-                )
+                put_item = partial(items.__setitem__, self._wants.key(name, part))
+                self._spares.append((f"{name}/{part}", put_item, self._regrouper))
         self._later(lambda: put(self._rebuilt(node.container, name, items)))
 
     def _rebuilt(self, old: Any, name: str, items: dict[Any, Any]) -> Any:

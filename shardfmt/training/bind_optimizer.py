@@ -181,10 +181,16 @@ def _set_settings(target: dict[str, Any], saved: Mapping[str, Any], filled: set[
     for key, value in saved.items():
         if key in _KERNEL_SETTINGS and key in target:
             continue
-        current, value = target.get(key), copy.deepcopy(value)
+        current: Any = target.get(key)
+        value = copy.deepcopy(value)
         if isinstance(current, torch.Tensor) and type(value) is float:
             value = torch.full_like(current, value)
-        target[key] = poured(value, current, filled)
+        # Groups may share one tensor as their rate. They go on doing so only if their rates are equal.
+        tensors = isinstance(current, torch.Tensor) and isinstance(value, torch.Tensor)
+        if tensors and current.tolist() == value.tolist():
+            filled.add(current.data_ptr())
+        else:
+            target[key] = poured(value, current, filled)
 
 
 def _set_state(view: OptimizerView, key: torch.Tensor, state: dict[str, Any]) -> None:

@@ -16,6 +16,7 @@ from shardfmt.format.strict_json import Json, dumps
 from shardfmt.format.values import encode_value
 from shardfmt.layout import Hint, Layout
 from shardfmt.training import local_state
+from shardfmt.training.dtensors import is_dtensor
 from shardfmt.training.held import Held, local_tensor
 from shardfmt.training.optimizers import (
     EXTRA,
@@ -184,7 +185,7 @@ class Collection:
                 raise UsageError(f"{name} is sparse, and only dense tensors are stored")
             elif parameter.is_elementwise(key, item):
                 self._add_tensor(name, stepped.follower(item))
-            elif stepped.split and item.ndim and key != "step":
+            elif stepped.split and key != "step" and (item.ndim or is_dtensor(item)):
                 bound[key] = item
             else:
                 self._add_tensor(name, self.describer.hold(local_tensor(item), name))
