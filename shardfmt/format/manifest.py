@@ -156,7 +156,7 @@ def decode_manifest(data: bytes) -> Catalogue:
         save_id=_matching(_SAVE_ID, field(record, "id", str), "'id'"),
         partial=PARTIAL in record["required_features"],
         mesh=decode_axes(field(record, "mesh", list, [])),
-        metadata=field(record, "metadata", dict) if "metadata" in record else None,
+        metadata=_decode_metadata(record["metadata"]) if "metadata" in record else None,
         run=field(record, "run", dict, {}) or None,
         omitted=[check_name(expect(name, str, "a name")) for name in field(record, "omitted", list, [])],
     )
@@ -176,6 +176,13 @@ def decode_manifest(data: bytes) -> Catalogue:
         catalogue.containers[name] = kind
     check_tree(catalogue.names(), catalogue.containers)
     return catalogue
+
+
+def _decode_metadata(tree: Json) -> Json:
+    tags = {key for key in expect(tree, dict, "'metadata'") if key.startswith("$")}
+    if tags - {"$dict", "$ordered_dict", "$counter"}:
+        raise DamagedError(f"'metadata' must be a mapping, not {brief(tree)}")
+    return tree
 
 
 def _matching(pattern: re.Pattern[str], text: str, what: str) -> str:

@@ -26,6 +26,7 @@ from shardfmt.format.value_leaves import RawTensor as RawTensor
 
 PROGRESS_TAG = "$progress"
 
+_TOKENS = "consumed_tokens_per_dataset_folder"
 _SEQUENCES: dict[type, str] = {tuple: "$tuple", set: "$set", frozenset: "$frozenset"}
 _MAPPINGS: dict[type, str] = {dict: "$dict", OrderedDict: "$ordered_dict", Counter: "$counter"}
 _KEYED = {tag: kind for kind, tag in (_SEQUENCES | _MAPPINGS).items() if kind is not tuple}
@@ -104,6 +105,8 @@ def _encode_object(value: Any, depth: int) -> Json:
     if kind is TrainingMetadata:
         fields = dataclasses.asdict(value)
         _checked_progress(fields)  # it may have changed since it was made
+        for stage in fields["data_stages"] or ():
+            stage[_TOKENS] = dict(stage.get(_TOKENS, {}))
         return {PROGRESS_TAG: _encode(fields, depth)}
     for module, encode in (("torch", _encode_torch), ("numpy", _encode_numpy)):
         if module in sys.modules and (tree := encode(value, sys.modules[module])) is not None:
@@ -247,7 +250,12 @@ class _Decoder:
     def _progress(self, body: Json, depth: int) -> TrainingMetadata:
         if any(key[:1] == "$" for key in expect(body, dict, PROGRESS_TAG)):
             raise DamagedError(f"the body of a {PROGRESS_TAG} must be a record, not {brief(body)}")
-        return _checked_progress(self.decode(body, depth))
+        fields = self.decode(body, depth)
+        progress = _checked_progress(fields)
+        for stage in fields.get("data_stages") or ():
+            if type(stage) is not dict or type(stage.get(_TOKENS, {})) is not dict:
+                raise DamagedError(f"the stages of a {PROGRESS_TAG} and their counts must be plain mappings")
+        return progress
 
     def _group(self, record: Json, depth: int) -> tuple[Any, list[str]]:
         names = _names(field(record, "parameters", list))

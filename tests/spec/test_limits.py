@@ -193,3 +193,19 @@ def test_a_manifest_that_no_reader_would_take_is_not_committed(tmp_path, monkeyp
 def test_rules_that_no_reader_would_take_make_no_layout(options):
     with pytest.raises(sf.UsageError, match="multiplied over a tensor's rules"):
         sf.Mesh(tp=2).layout((4,), sf.Split("tp", 0, **options))
+
+
+def test_metadata_must_be_a_mapping(tmp_path):
+    with pytest.raises(sf.DamagedError, match="must be a mapping"):
+        _open(Draft(metadata={"$tuple": []}), tmp_path)
+
+
+def test_progress_holds_only_plain_mappings(tmp_path):
+    stage = sf.DataStageMetadata("web", 1, 0, 8, collections.OrderedDict(a=1))
+    progress = sf.TrainingMetadata(data_stages=[stage])
+    sf.save({"progress": progress}, tmp_path / "saved")
+    assert sf.open(tmp_path / "saved").values["progress"] == progress
+    stored = vars(stage) | {"consumed_tokens_per_dataset_folder": {"$counter": []}}
+    checkpoint = _open(Draft().value("v", {"$progress": {"data_stages": [stored]}}), tmp_path / "made")
+    with pytest.raises(sf.DamagedError, match="plain mappings"):
+        checkpoint.values["v"]
