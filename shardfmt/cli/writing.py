@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from shardfmt.engine.job import WriteReport
 
 Destination = Annotated[str, typer.Argument(help="Where to write, as a path or URI.", show_default=False)]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what the destination holds.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier output, where that is safe.")]
 Size = Annotated[int | None, typer.Option(metavar="N", min=1, help="The new size of this axis.")]
 
 

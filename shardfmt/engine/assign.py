@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,7 +10,9 @@ from shardfmt.engine.holdings import Holding, Part
 from shardfmt.format.catalogue import Piece, Placement, TensorInfo
 from shardfmt.layout import Box
 
-MAX_WRITERS = 16  # replicas that share the writing: enough to fill a file system, with few files to open
+# Replicas share the writing, but each more writer is a file more to list and to open.
+MAX_WRITERS = 16  # of one shard's replicas
+_ENOUGH_WRITERS = 32  # of all shards of a tensor together
 FILE_BYTES = 4 << 30  # a file is closed at this size, unless one piece is larger
 FILE_ENTRIES = 50_000  # and at this many entries, which keeps its header far below the limit
 
@@ -68,7 +70,7 @@ def assign_tensors(holdings: Iterable[Holding], files: Files) -> dict[str, Tenso
     placements: dict[tuple[object, ...], Placement] = {}
     tensors = {}
     for name, dtype, division, indices, lenient in holdings:
-        turn = 0 if lenient or not division.parts else _turn(division.parts[0], loads)
+        turn = 0 if lenient or not division.parts else _turn(division.parts, loads)
         subtree, itemsize = subtree_of(name), dtype.itemsize
         homes: list[FilePlan] = []
         counts: dict[FilePlan, int] = {}
@@ -89,8 +91,7 @@ def assign_tensors(holdings: Iterable[Holding], files: Files) -> dict[str, Tenso
     return tensors
 
 
-def _turn(part: Part, loads: Counter[int]) -> int:
-    if len(part.holders) == 1:
-        return 0
-    candidates = [loads[holder.rank] for holder in part.holders[:MAX_WRITERS]]
+def _turn(parts: Sequence[Part], loads: Counter[int]) -> int:
+    turns = min(-(-_ENOUGH_WRITERS // len(parts)), MAX_WRITERS)
+    candidates = [loads[holder.rank] for holder in parts[0].holders[:turns]]
     return candidates.index(min(candidates))

@@ -23,8 +23,7 @@ def data_folder(save_id: str) -> str:
 
 
 def check_destination(store: Store, overwrite: bool) -> None:
-    parent, name = store.split()
-    if name and parent.size(name) is not None:
+    if store.is_file():
         raise UsageError(f"{store.url()} is a file, and a checkpoint is a folder")
     if not overwrite and store.size(MANIFEST) is not None:
         raise _exists(store)

@@ -49,7 +49,7 @@ class Job:
             if any(other != seen[0] for other in seen):
                 raise MismatchError(f"the ranks opened different checkpoints for {seen[0][0]}; name one step")
 
-        self.team.agree([source.store.url(), source.catalogue.save_id], compare)
+        self.team.agree([source.url, source.catalogue.save_id], compare)
 
     def divide(
         self, phase: str, tasks: Sequence[T], size: Callable[[T], int], work: Callable[[T], Json]

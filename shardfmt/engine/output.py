@@ -148,8 +148,7 @@ class _Folder:
     def holds_all_but_last(self, body: Sequence[OutputFile], overwrite: bool) -> bool:
         """Clear away a killed job's files, and refuse a folder that cannot take the output safely."""
         store = self._store
-        parent, name = store.split()
-        if name and parent.size(name) is not None:
+        if store.is_file():
             raise UsageError(f"{store.url()} is a file, and this output is a folder")
         if remains := _read_note(store):
             # Another program may have saved here since, and then the noted names may be its files.

@@ -45,14 +45,19 @@ class Source:
     def __init__(self, store: Store, catalogue: Catalogue) -> None:
         self.store = store
         self.catalogue = catalogue
+        self.url = store.url()
+        """Its folder, or its file if it is just one."""
         self.bytes_read = 0
         self.threads = _MAX_THREADS if store.remote else min(cores(), _MAX_THREADS)
         self._files: dict[str, DataFile] = {}
         self._lock = threading.Lock()
         self._spare: list[memoryview] = []
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return Source, (self.store, self.catalogue)
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_lock": None, "_spare": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
 
     def read(
         self, requests: Iterable[Request], meter: Meter | None = None, memory: int | None = None

@@ -14,6 +14,8 @@ from shardfmt.format.names import ancestors
 GROUPS = "param_groups"
 STATE = "state"
 MASTER = "master"
+LOCAL_STATE = "local_state"
+EXTRA = "extra"
 
 _GROUPS_NAME = re.compile(rf"(?:(.*?)/)?{GROUPS}(?:/|$)")
 

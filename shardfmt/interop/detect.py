@@ -12,12 +12,8 @@ from shardfmt.storage import Listing, Location, Store, open_store
 _DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
 _DCP_METADATA = ".metadata"
 _INDEX = ".safetensors.index.json"
-_ENTRY_FILES = (
-    MANIFEST,
-    _DCP_METADATA,
-    "checkpoint_metadata.json",
-    "latest.txt",
-)  # each stands for its folder
+# Each of these stands for its folder.
+_ENTRY_FILES = (MANIFEST, _DCP_METADATA, "checkpoint_metadata.json", "latest.txt")
 _TORCH_ENDINGS = (".pt", ".pth", ".bin", ".ckpt")
 _HEAD_BYTES = 16
 
@@ -107,15 +103,20 @@ def _open_file(location: Store) -> Source:
     head = bytes(buffer[: store.read_into(name, 0, [buffer])])
     # A header's length may start with any bytes, those of a zip file or a pickle too. Its upper half is zero.
     if head[4:9] == b"\0\0\0\0{" or name.lower().endswith(".safetensors"):
-        return open_safetensors(store, name, size)
+        return _at(location, open_safetensors(store, name, size))
     if head.startswith((b"PK", b"\x80")) or name.lower().endswith(_TORCH_ENDINGS):
         from shardfmt.interop.single_file import open_torch
 
-        return open_torch(store, name)
+        return _at(location, open_torch(store, name))
     raise NotFoundError(
         f"{location.url()} is neither a safetensors file nor one of torch.save: it has {size} bytes, and "
         f"starts with {head!r}. For a checkpoint of several files, name their folder"
     )
+
+
+def _at(file: Store, source: Source) -> Source:
+    source.url = file.url()
+    return source
 
 
 def _describe(store: Store, listing: Listing) -> str:
@@ -123,6 +124,8 @@ def _describe(store: Store, listing: Listing) -> str:
     files, folders = listing
     if any(map(_DATA_FOLDER.fullmatch, folders)):
         return f"it has data but no {MANIFEST}, so a save is still running or never finished"
+    if f"__0{_DCP_METADATA}" in files:
+        return "DCP saved it with use_collectives=False, and that form is not read; save it again without"
     if any(name.endswith(".distcp") for name in files):
         return f"it has DCP's data files but no {_DCP_METADATA}, so that save is running or never finished"
     if torch_files := [name for name in files if name.endswith(_TORCH_ENDINGS)]:

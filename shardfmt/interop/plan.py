@@ -42,7 +42,7 @@ def apply_plan(source: Source, plan: str | os.PathLike[str] | None) -> Source:
             rules[name] = rules[parameter.name]
     result = _with_rules(catalogue, rules)
     result.notices = [*result.notices, *_unruled(result, {*rules, *followers})]
-    return Source(source.store, result)
+    return type(source)(source.store, result)
 
 
 def _stored(tensor: TensorInfo) -> tuple[Rule, ...]:

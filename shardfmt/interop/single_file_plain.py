@@ -12,7 +12,7 @@ from shardfmt.engine.source import Source
 from shardfmt.format.catalogue import UnreadableValue
 from shardfmt.format.groups import PerGroup
 from shardfmt.format.names import ancestors, escape, split_name
-from shardfmt.format.optimizers import GROUPS, MASTER, STATE, optimizer_roots, optimizer_states
+from shardfmt.format.optimizers import EXTRA, GROUPS, MASTER, STATE, optimizer_roots, optimizer_states
 from shardfmt.format.progress import TrainingMetadata
 from shardfmt.interop.pickles import COLLECTIONS, MAPPINGS
 from shardfmt.interop.torch_file_writer import MAX_INTEGER_BITS
@@ -23,7 +23,6 @@ from shardfmt.interop.trees import Branch, Path, as_list, nest
 _MASTERS = "master_weights"
 _OTHER_STATE = "other_state"
 
-EXTRA = "extra"
 
 Groups = list[tuple[Any, list[str]]]
 

@@ -8,6 +8,7 @@ import operator
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardfmt.errors import UsageError
@@ -74,9 +75,12 @@ class Mesh:
             sizes[name] = len(level[0])
             level = [item for row in level for item in row]
         mesh = cls(**sizes)
-        if not all(isinstance(rank, int) for rank in level) or not len(set(level)) == len(level) == mesh.size:
+        if (
+            not all(isinstance(rank, Integral) for rank in level)
+            or not len(set(level)) == len(level) == mesh.size
+        ):
             raise UsageError(f"a mesh needs distinct axis names and distinct ranks, nested {len(names)} deep")
-        mesh._places = {rank: place for place, rank in enumerate(level)}
+        mesh._places = {int(rank): place for place, rank in enumerate(level)}
         return mesh
 
     @classmethod

@@ -48,8 +48,7 @@ class RunFolder:
 
     def _check(self) -> None:
         """Either mistake would otherwise pass for a fresh run."""
-        parent, name = self.store.split()
-        if name and parent.size(name) is not None:
+        if self.store.is_file():
             raise UsageError(f"{self.store.url()} is a file, and a run is a folder")
         if self.store.size(MANIFEST) is not None:
             raise UsageError(

@@ -55,7 +55,7 @@ class Checkpoint:
 
     @property
     def path(self) -> str:
-        return self._source.store.url()
+        return self._source.url
 
     @property
     def format(self) -> str:

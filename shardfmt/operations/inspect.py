@@ -30,12 +30,12 @@ def inspect(path: Location, tensors: Filter | None = None) -> dict[str, Any]:
             hint = suggestion(
                 tensors if isinstance(tensors, str) else "".join(() if callable(tensors) else tensors), names
             )
-            raise NotFoundError(f"{source.store.url()} has no tensor that matches {tensors!r}{hint}")
+            raise NotFoundError(f"{source.url} has no tensor that matches {tensors!r}{hint}")
     rules = {
         hint: loads(dumps(encode_hint(hint)["rules"])) for hint in {t.hint for t in listed.values()} if hint
     }
     return {
-        "path": source.store.url(),
+        "path": source.url,
         "format": catalogue.format,
         "version": catalogue.version,
         "mesh": dict(catalogue.mesh),

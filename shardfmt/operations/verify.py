@@ -84,7 +84,7 @@ def verify(
         )
         job.team.agree(None, lambda _: _refuse(source, [fault for fault in found if fault]))
         return VerifyReport(
-            source.store.url(),
+            source.url,
             catalogue.format,
             checksums=catalogue.format == FORMAT,
             tensors=len(catalogue.tensors),
@@ -174,7 +174,7 @@ def _check_blocks(job: Job, source: Source, path: str) -> None:
 def _refuse(source: Source, faults: list[str]) -> None:
     if len(faults) > 1:
         raise DamagedError(
-            itemize(f"{len(faults)} files of {source.store.url()} are damaged", faults[:_MOST_PROBLEMS])
+            itemize(f"{len(faults)} files of {source.url} are damaged", faults[:_MOST_PROBLEMS])
         )
     if faults:
         raise DamagedError(faults[0])

@@ -72,6 +72,11 @@ class Store(ABC):
     def delete(self, path: str) -> None:
         """Delete a file, if it is there."""
 
+    def is_file(self) -> bool:
+        """Whether a file stands where this folder should. In a bucket both can, so nothing is asked there."""
+        parent, name = self.split()
+        return not self.remote and bool(name) and parent.size(name) is not None
+
     def resolved(self) -> str:
         """Like `url`, but the same for every name of one place."""
         return self.url()

@@ -61,7 +61,7 @@ def _open_uri(scheme: str, rest: str) -> Store:
             f"write {scheme}://BUCKET/FOLDER; credentials and the endpoint go in environment variables"
         )
     if importlib.util.find_spec("obstore") is None:
-        raise UsageError(f"{scheme}:// needs obstore: pip install 'shardfmt[cloud]'")
+        raise UsageError(f"{scheme}:// needs obstore: pip install obstore")
     from shardfmt.storage.cloud import CloudStore
     from shardfmt.storage.cloud_config import connect
 

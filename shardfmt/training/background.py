@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
+import torch
+
 from shardfmt.engine.groups import Group, resolve_group, take_seat
 from shardfmt.engine.meter import Meter
 from shardfmt.errors import CheckpointError
@@ -88,14 +90,22 @@ def save_to(state: Mapping[str, Any], target: Target, options: SaveOptions) -> S
     return report
 
 
+def _saves(group: Group) -> list[PendingSave]:
+    if group == "self" or (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return list(_queue(group)[1].saves)
+    # Saves outlive `destroy_process_group`, after which their groups cannot be told apart.
+    return [*_failed, *(save for queue in list(_queues.values()) for save in queue.saves)]
+
+
 def wait_for_saves(group: Group) -> None:
-    _queue(group)[1].wait(0)
+    for save in _saves(group):
+        save._future.exception()
 
 
 def finish_saves(group: Group) -> None:
     """Wait, and raise the first failure that nobody has been told of."""
     wait_for_saves(group)
-    for save in _queue(group)[1].saves:
+    for save in _saves(group):
         if not save._reported:
             save.result()
 

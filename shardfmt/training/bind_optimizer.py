@@ -9,12 +9,12 @@ import torch
 
 from shardfmt.format.catalogue import TensorInfo
 from shardfmt.format.names import escape, unescape
-from shardfmt.format.optimizers import GROUPS, MASTER, STATE
+from shardfmt.format.optimizers import EXTRA, GROUPS, MASTER, STATE
 from shardfmt.layout.layout import whole_layout
 from shardfmt.training import local_state
 from shardfmt.training.group_values import SavedNames, group_value
 from shardfmt.training.held import Held, local_tensor, stored_dtype
-from shardfmt.training.optimizers import EXTRA, Group, OptimizerView, Parameter, is_counter, settings_of
+from shardfmt.training.optimizers import Group, OptimizerView, Parameter, is_counter, settings_of
 from shardfmt.training.per_rank import Position, poured
 from shardfmt.training.saved_optimizer import SavedOptimizer
 from shardfmt.training.wants import ABSENT, Wants

@@ -11,7 +11,7 @@ from shardfmt.format import groups
 from shardfmt.format.catalogue import ContainerKind
 from shardfmt.format.groups import PerGroup, is_group_list
 from shardfmt.format.names import check_name, escape
-from shardfmt.format.optimizers import GROUPS, MASTER, STATE
+from shardfmt.format.optimizers import EXTRA, GROUPS, LOCAL_STATE, MASTER, STATE
 from shardfmt.format.strict_json import Json, dumps
 from shardfmt.format.values import encode_value
 from shardfmt.layout import Hint, Layout
@@ -19,8 +19,6 @@ from shardfmt.training import local_state
 from shardfmt.training.dtensors import is_dtensor
 from shardfmt.training.held import Held, local_tensor
 from shardfmt.training.optimizers import (
-    EXTRA,
-    LOCAL_STATE,
     MASTER_IN_STATE,
     OptimizerView,
     Parameter,

@@ -131,7 +131,7 @@ def load(
     }
     renamed = {old: new for new, old in saved.stored.items() if old != new}
     return LoadReport(
-        source.store.url(), **lists, renamed=renamed, bytes_read=source.bytes_read, seconds=meter.seconds
+        source.url, **lists, renamed=renamed, bytes_read=source.bytes_read, seconds=meter.seconds
     )
 
 
@@ -174,9 +174,7 @@ def _check(
     if problems and notes["skipped"] and not present & set(keys):
         problems.append(f"the checkpoint's top-level keys are {some(notes['skipped'])}")
     if problems:
-        raise MismatchError(
-            itemize(f"the state does not fit {wants.source.store.url()}, and is unchanged", problems)
-        )
+        raise MismatchError(itemize(f"the state does not fit {wants.source.url}, and is unchanged", problems))
     notes["unused"] += unused
     return notes
 

@@ -52,7 +52,7 @@ class ModuleState:
             self._renamed[key] = name
         if isinstance(module, nn.parallel.DistributedDataParallel):
             ranks = torch.distributed.get_process_group_ranks(module.process_group)
-            self.meshes.append(Mesh.from_ranks(["dp"], list(map(int, ranks))))  # nanotron's are numpy's
+            self.meshes.append(Mesh.from_ranks(["dp"], ranks))
         elif not name and (mesh := nanotron.mesh_of(module)):
             self.meshes.insert(0, mesh)
         for part, child in module._modules.items():

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from shardfmt.layout import Flat, Hint, Layout, Mesh
+from shardfmt.interop.nanotron.model import Model
+from shardfmt.layout import Flat, Hint, Layout, Mesh, Split
 from shardfmt.layout.infer import infer_split
 from shardfmt.layout.layout import with_flat_range
 from shardfmt.layout.mesh import current_rank
@@ -24,6 +25,17 @@ def layout_of(parameter: Any) -> Layout | None:
         )
         layout._hint = None if rule is None else Hint((("tp", len(ranks)),), (rule,))
     return layout
+
+
+def keep_heads_whole(layout: Layout, name: str, module: Any) -> None:
+    """Add to an inferred rule what only the model's config tells, so that a reshard never cuts a head."""
+    if layout._hint is None or layout.mesh is not None:
+        return
+    config = getattr(module, "config", None) or getattr(getattr(module, "module", None), "config", None)
+    axes, (rule, *_) = layout._hint
+    if isinstance(rule, Split) and (heads := getattr(config, "num_attention_heads", None)):
+        model = Model({"num_attention_heads": heads})
+        layout._hint = Hint(axes, (model.refined(name, layout.unsharded_shape, rule),))
 
 
 def tie_of(parameter: Any) -> tuple[Any, str] | None:

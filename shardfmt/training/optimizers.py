@@ -17,8 +17,6 @@ from shardfmt.training.modules import bare_name
 from shardfmt.training.tree import StateTree, Weight
 from shardfmt.training.wrappers import OptimizerState, Shard
 
-LOCAL_STATE = "local_state"
-EXTRA = "extra"
 MASTER_IN_STATE = "master_in_state"  # marks an optimizer that keeps its masters in its own state
 
 # One number for each parameter in torch.optim, even where the parameter is a single number too.

@@ -7,9 +7,9 @@ from typing import Any
 from shardfmt.format.catalogue import Blob, PerRankValue
 from shardfmt.format.groups import PerGroup
 from shardfmt.format.names import escape
-from shardfmt.format.optimizers import GROUPS, STATE
+from shardfmt.format.optimizers import GROUPS, LOCAL_STATE, STATE
 from shardfmt.layout.mesh import describe_axes
-from shardfmt.training.optimizers import LOCAL_STATE, MASTER_IN_STATE, OptimizerView, settings_of
+from shardfmt.training.optimizers import MASTER_IN_STATE, OptimizerView, settings_of
 from shardfmt.training.per_rank import Position, own_item
 from shardfmt.training.wants import ABSENT, Wants
 

@@ -141,6 +141,7 @@ class StateTree:
                 seen.add(full)
                 node = self._node(value, full)
                 if isinstance(node, Held):
+                    nanotron.keep_heads_whole(node.layout, short, module)
                     node.buffer = buffer
                     node.frozen = isinstance(value, nn.Parameter) and not value.requires_grad
                     if tied_to is not None and tied_to != short:

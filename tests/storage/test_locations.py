@@ -59,7 +59,7 @@ sys.modules["obstore"] = None
 open_store("s3://bucket/run")
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "UsageError: s3:// needs obstore: pip install 'shardfmt[cloud]'" in done.stderr
+    assert "UsageError: s3:// needs obstore: pip install obstore" in done.stderr
 
 
 def test_memory_names_are_separate_places():

@@ -261,7 +261,8 @@ def test_stages_must_add_up(tmp_path):
 def test_tensor_metadata_in_nanotron_form():
     text = {
         "version": "1.5",
-        "local_global_slices_pairs": "0,2,None|None,None,None#4,6,None|None,None,None;2,3,None|None,None,None#9,10,2|None,None,None",
+        "local_global_slices_pairs": "0,2,None|None,None,None#4,6,None|None,None,None;"
+        "2,3,None|None,None,None#9,10,2|None,None,None",
         "unsharded_shape": "(12, 3)",
     }
     metadata = sf.TensorMetadata.from_str_dict({**text, "unsharded_shape": "(np.int64(12), 3)"})
@@ -345,5 +346,6 @@ def test_a_load_is_visible_to_autograd_and_a_save_leaves_storage_resizable(tmp_p
 
 
 def test_reading_needs_no_torch(small):
-    code = "import sys, shardfmt as sf; sf.verify(sys.argv[1]); sf.open(sys.argv[1]).metadata; print('torch' in sys.modules)"
+    code = "import sys, shardfmt as sf; sf.verify(sys.argv[1]); sf.open(sys.argv[1]).metadata; "
+    code += "print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code, small], text=True) == "False\n"
