@@ -28,6 +28,7 @@ __all__ = [
     "PendingSave",
     "PerGroup",
     "PerRank",
+    "Piece",
     "Progress",
     "PruneReport",
     "RandomState",
@@ -39,7 +40,7 @@ __all__ = [
     "Split",
     "Stages",
     "StorageError",
-    "TensorInfo",
+    "StoredTensor",
     "TensorMetadata",
     "TooNewError",
     "TrainingMetadata",
@@ -74,7 +75,6 @@ if TYPE_CHECKING:
         TooNewError,
         UsageError,
     )
-    from shardfmt.format.catalogue import TensorInfo
     from shardfmt.format.groups import PerGroup
     from shardfmt.format.metadata import CheckpointMetadata, TensorMetadata
     from shardfmt.format.progress import DataPosition, DataStageMetadata, TrainingMetadata
@@ -83,7 +83,7 @@ if TYPE_CHECKING:
     from shardfmt.manager.listing import RunEntry
     from shardfmt.manager.pruning import PruneReport
     from shardfmt.operations.average import average
-    from shardfmt.operations.checkpoint import Checkpoint, open
+    from shardfmt.operations.checkpoint import Checkpoint, Piece, StoredTensor, open
     from shardfmt.operations.diff import DiffReport, diff
     from shardfmt.operations.export import export
     from shardfmt.operations.inspect import inspect
@@ -101,7 +101,6 @@ else:
         "engine.meter": "Progress",
         "errors": "CheckpointError CheckpointWarning DamagedError ExistsError MismatchError "
         "NotFoundError RankError StorageError TooNewError UsageError",
-        "format.catalogue": "TensorInfo",
         "format.groups": "PerGroup",
         "format.metadata": "CheckpointMetadata TensorMetadata",
         "format.progress": "DataPosition DataStageMetadata TrainingMetadata",
@@ -110,7 +109,7 @@ else:
         "manager.listing": "RunEntry",
         "manager.pruning": "PruneReport",
         "operations.average": "average",
-        "operations.checkpoint": "Checkpoint open",
+        "operations.checkpoint": "Checkpoint Piece StoredTensor open",
         "operations.diff": "DiffReport diff",
         "operations.export": "export",
         "operations.inspect": "inspect",

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class DType:
-    """An element type. It compares equal to its torch dtype, and prints as torch names it."""
+    """An element type. There is one object for each, and it prints as torch names it."""
 
     code: str
     """Its name in a manifest."""
@@ -35,12 +35,6 @@ class DType:
 
         dtype: torch.dtype = getattr(torch, self.name)
         return dtype
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (type(other).__module__ == "torch" and str(other) == f"torch.{self.name}")
-
-    def __hash__(self) -> int:
-        return hash(self.code)
 
     def __reduce__(self) -> tuple[object, tuple[str]]:
         return dtype_named, (self.code,)

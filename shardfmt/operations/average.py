@@ -24,7 +24,7 @@ from shardfmt.interop.model_weights import Weights, find_weights
 from shardfmt.layout import Layout
 from shardfmt.layout.layout import window
 from shardfmt.operations.relayout import new_hints, resized_mesh, stages
-from shardfmt.operations.verify import check_hints
+from shardfmt.operations.verify import check_hints, check_sizes
 from shardfmt.storage import Location, Store, open_store
 
 _WORKING_BYTES = 16  # for one number: its sum, and the term that is added to it
@@ -67,6 +67,7 @@ def average(
         for source in opened:
             job.same_source(source)
             check_apart(source, store)
+            check_sizes(source)
         check_hints(opened[0])
         models = [find_weights(source) for source in opened]
         _check_alike([open_store(source).url() for source in sources], models)

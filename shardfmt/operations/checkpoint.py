@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,7 +15,7 @@ from shardfmt.format.catalogue import InlineValue, TensorInfo
 from shardfmt.format.strict_json import damaged
 from shardfmt.format.values import PROGRESS_TAG
 from shardfmt.interop.detect import open_source
-from shardfmt.layout import Layout
+from shardfmt.layout import Layout, Rule
 from shardfmt.layout.layout import whole_layout
 from shardfmt.storage import Location
 
@@ -46,6 +47,48 @@ class _ReadOnDemand(Mapping[str, V]):
         return f"<mapping of {list(self._stored)}>"
 
 
+@dataclass(frozen=True)
+class Piece:
+    """A stored part of a tensor."""
+
+    layout: Layout
+    file: str
+    """Its path within the checkpoint."""
+    rank: int | None
+    """The rank that wrote it, where that is known."""
+
+
+class StoredTensor:
+    """What a checkpoint tells of a tensor without reading it."""
+
+    def __init__(self, info: TensorInfo) -> None:
+        self._info = info
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._info.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._info.dtype.to_torch()
+
+    @property
+    def nbytes(self) -> int:
+        return self._info.nbytes
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [Piece(piece.layout, piece.file, piece.rank) for piece in self._info.pieces]
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        """The rules that divided it, if the checkpoint knows them."""
+        return self._info.hint.rules if self._info.hint else ()
+
+    def __repr__(self) -> str:
+        return f"<StoredTensor {self._info.dtype} {self.shape} in {len(self._info.pieces)} pieces>"
+
+
 class Checkpoint:
     """What `open` returns. It holds no file open, and reads only what is asked for."""
 
@@ -63,9 +106,9 @@ class Checkpoint:
         return self._catalogue.format
 
     @cached_property
-    def tensors(self) -> Mapping[str, TensorInfo]:
+    def tensors(self) -> Mapping[str, StoredTensor]:
         """The shape, dtype and pieces of each tensor. A tied tensor is here under each of its names."""
-        stored = self._catalogue.tensors
+        stored = {name: StoredTensor(info) for name, info in self._catalogue.tensors.items()}
         return {**stored, **{alias: stored[target] for alias, target in self._catalogue.aliases.items()}}
 
     @property

@@ -12,37 +12,74 @@ from shardfmt.training.transfer import copying, host_tensor, is_plain, raw
 
 _MAX_THREADS = 8  # these fill the memory bus
 _JOB_BYTES = 32 << 20
+_SLAB_BYTES = 1 << 30
+_ALIGNMENT = 64
 
 _Move = tuple[int, int, int]
+_Form = tuple[torch.Size, torch.dtype, bool]  # and whether it comes from a GPU
 
 
 class Snapshot:
     def __init__(self) -> None:
-        self._buffers: dict[tuple[object, ...], list[torch.Tensor]] = {}
+        self._forms: list[_Form] = []
+        self._copies: list[torch.Tensor] = []
 
     def take(self, tensors: Sequence[Held]) -> None:
-        """Point each of `tensors` at a copy. Buffers that this state has no use for are freed."""
-        spare, self._buffers = self._buffers, defaultdict(list)
+        """Point each of `tensors` at a copy."""
+        forms = [(held.tensor.shape, held.tensor.dtype, held.tensor.is_cuda) for held in tensors]
+        if forms != self._forms:
+            self._forms, self._copies = [], []  # so that the old and the new never exist together
+            self._copies, self._forms = _allocate(forms), forms
         moves: list[_Move] = []
         others: defaultdict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
-        copies = []
-        for tensor in (held.tensor for held in tensors):
-            key = (tensor.shape, tensor.dtype, tensor.is_cuda)
-            copy = spare[key].pop(0) if spare.get(key) else host_tensor(*key)
-            self._buffers[key].append(copy)
-            copies.append(copy)
-            if is_plain(tensor):
-                moves.append((copy.data_ptr(), tensor.data_ptr(), tensor.nbytes))
+        for copy, held in zip(self._copies, tensors, strict=True):
+            if is_plain(held.tensor):
+                moves.append((copy.data_ptr(), held.tensor.data_ptr(), copy.nbytes))
             else:
-                others[tensor.device].append((copy, tensor))
+                others[held.tensor.device].append((copy, held.tensor))
         for device, pairs in others.items():
             with copying(device):
                 for copy, tensor in pairs:
                     source = raw(tensor)
                     copy.view(source.dtype).copy_(source, non_blocking=tensor.is_cuda)
         run_all(_move, _jobs(moves), min(cores(), _MAX_THREADS))
-        for held, copy in zip(tensors, copies, strict=True):
+        for held, copy in zip(tensors, self._copies, strict=True):
             held.tensor = copy
+
+
+def _allocate(forms: Sequence[_Form]) -> list[torch.Tensor]:
+    """torch rounds pinned memory up to a power of two, so tensors are cut from slabs of such sizes."""
+    sizes = [shape.numel() * dtype.itemsize for shape, dtype, _ in forms]
+    room = [size + -size % _ALIGNMENT for size in sizes]
+    remaining = {
+        pinned: sum(n for n, form in zip(room, forms, strict=True) if form[2] == pinned)
+        for pinned in (False, True)
+    }
+    free: dict[bool, list[torch.Tensor]] = {False: [], True: []}
+    copies: dict[int, torch.Tensor] = {}
+    with torch.inference_mode(False):
+        for index in sorted(range(len(forms)), key=lambda index: -sizes[index]):
+            (shape, dtype, pinned), needed = forms[index], room[index]
+            slabs = free[pinned]
+            place = next((at for at, slab in enumerate(slabs) if len(slab) >= needed), len(slabs))
+            if place == len(slabs):
+                slabs.append(
+                    host_tensor((_slab_bytes(needed, remaining[pinned], pinned),), torch.uint8, pinned)
+                )
+            copies[index] = slabs[place][: sizes[index]].view(dtype).view(shape)
+            slabs[place] = slabs[place][needed:]
+            remaining[pinned] -= needed
+    return [copies[index] for index in range(len(forms))]
+
+
+def _slab_bytes(needed: int, remaining: int, pinned: bool) -> int:
+    if not pinned:
+        return max(remaining, _ALIGNMENT)
+    at_least, at_most = (
+        1 << max(needed - 1, _ALIGNMENT - 1).bit_length(),
+        1 << max(remaining, 1).bit_length() - 1,
+    )
+    return max(at_least, min(at_most, _SLAB_BYTES))
 
 
 def _jobs(moves: Sequence[_Move]) -> list[list[_Move]]:

@@ -64,7 +64,8 @@ def copying(device: torch.device) -> Iterator[None]:
             return
         stream = _side_stream(device)
         try:
-            with torch.cuda.stream(stream):
+            # A new thread starts on device 0, and must not open a context there.
+            with torch.cuda.device(device), torch.cuda.stream(stream):
                 yield
         finally:
             stream.synchronize()

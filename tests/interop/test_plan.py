@@ -29,7 +29,7 @@ def weights(tmp_path):
 def shards(path, name):
     """What each rank's file holds of a tensor, as the safetensors library reads it."""
     pieces = sorted(sf.open(path).tensors[name].pieces, key=lambda piece: piece.rank)
-    return [load_file(path / piece.file)[piece_key(name, piece.part)] for piece in pieces]
+    return [load_file(path / piece.file)[piece_key(name, 0)] for piece in pieces]
 
 
 def rules(path, plan=None):
@@ -54,7 +54,7 @@ def test_kv_heads_repeat_and_no_head_is_cut(tmp_path):
     sf.reshard(tmp_path / "one", tmp_path / "four", tp=4)
     checkpoint, key = sf.open(tmp_path / "four"), "model.layers.1.self_attn.k_proj.bias"
     for rank in range(4):
-        layout = sf.Mesh(tp=4).layout((8,), *checkpoint.tensors[f"model/{key}"].hint.rules, rank=rank)
+        layout = sf.Mesh(tp=4).layout((8,), *checkpoint.tensors[f"model/{key}"].rules, rank=rank)
         assert_same(checkpoint.read(f"model/{key}", layout), weights[key].chunk(2)[rank // 2])
     for tp in (3, 8):
         with pytest.raises(sf.UsageError, match="would cut a head"):

@@ -66,9 +66,9 @@ def test_the_catalogue(run, folder):
 
 def test_rules_are_inferred_at_tp_1_with_whole_heads(run, tmp_path):
     tensors = sf.open(run.write(tmp_path)).tensors
-    assert tensors[f"model/{QKV}"].hint.rules == (sf.Split("tp", 0, (8, 4, 4), unit=2),)
-    assert tensors[f"model/{QKV.replace('qkv', 'o')}"].hint.rules == (sf.Split("tp", 1, unit=2),)
-    assert tensors[f"model/{FINAL_NORM}"].hint is None
+    assert tensors[f"model/{QKV}"].rules == (sf.Split("tp", 0, (8, 4, 4), unit=2),)
+    assert tensors[f"model/{QKV.replace('qkv', 'o')}"].rules == (sf.Split("tp", 1, unit=2),)
+    assert tensors[f"model/{FINAL_NORM}"].rules == ()
 
 
 def test_every_form_of_file_name(run, folder):

@@ -33,7 +33,7 @@ def test_the_mean_of_any_layouts_keeps_the_first_ones_form(tmp_path, soup, weigh
     for key in models[0]:
         expected = sum(share * model[key].double() for share, model in zip(shares, models, strict=True))
         assert_same(mean.read(f"model/{key}"), (expected / sum(shares)).float(), key)
-        assert mean.tensors[f"model/{key}"].hint == first.tensors[f"model/{key}"].hint
+        assert mean.tensors[f"model/{key}"].rules == first.tensors[f"model/{key}"].rules
     assert (mean.aliases, mean.metadata.mesh) == (first.aliases, first.metadata.mesh)
     assert dict(mean.attachments) == dict(first.attachments) != {}
     sf.verify(tmp_path / "mean")

@@ -45,7 +45,7 @@ def _impostor(fault="pass"):
 
 
 def test_shardfmt_passes_in_every_role(capsys):
-    status = main(["--", *SHARDFMT])
+    status = main(["--judge", shlex.join([sys.executable, "-m", "tools.second_reader"]), "--", *SHARDFMT])
     cases = corpus.cases()
     counts = {
         "reader": len(cases),

@@ -73,8 +73,25 @@ def test_buffers_are_reused(tmp_path, monkeypatch):
         sf.async_save(
             {"a": torch.full((77,), step), "b": torch.full((77,), -step)}, tmp_path / str(step)
         ).result()
-    assert len(made) == 2
+    assert len(made) == 1
     assert sf.open(tmp_path / "49").read("b").tolist() == [-49] * 77
+
+
+def test_pinned_buffers_waste_little_and_never_overlap(monkeypatch):
+    slabs = []
+    monkeypatch.setattr(
+        snapshot,
+        "host_tensor",
+        lambda shape, dtype, _: slabs.append(shape[0]) or torch.empty(shape, dtype=dtype),
+    )
+    shapes = [torch.Size(shape) for shape in [(), (0,), *[(1025,)] * 100, (3, 7)]]
+    copies = snapshot._allocate([(shape, torch.float32, True) for shape in shapes])
+    for index, copy in enumerate(copies):
+        copy.fill_(index)
+    assert all(copy.shape == shapes[index] and (copy == index).all() for index, copy in enumerate(copies))
+    assert all(size.bit_count() == 1 for size in slabs) and sum(slabs) < 1.1 * sum(
+        copy.nbytes for copy in copies
+    )
 
 
 def test_an_error_surfaces_once_at_result_or_at_the_next_save(tmp_path):
