@@ -1,0 +1,111 @@
+"""Forks ranks, and times contenders in turn."""
+
+import ctypes
+import gc
+import multiprocessing
+import os
+import re
+import socket
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+
+class Sample(NamedTuple):
+    seconds: float
+    memory: int | None = None
+    """How far the resident memory of any one rank rose."""
+    read: int | None = None
+    """The bytes that all ranks read."""
+
+
+class Case(NamedTuple):
+    """One kind of work, and each contender's samples."""
+
+    title: str
+    samples: Mapping[str, list[Sample]]
+    note: str = ""
+
+    def median(self, contender: str) -> float:
+        return statistics.median(sample.seconds for sample in self.samples[contender])
+
+
+class Contender(NamedTuple):
+    """Only `run` is timed. It may return the bytes that it read, where the kernel cannot count them."""
+
+    run: Callable[[], object]
+    before: Callable[[], object] = lambda: None
+    after: Callable[[], object] = lambda: None
+
+
+def _kernel(file: str, field: str) -> int:
+    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self", file).read_text())[0])
+
+
+def _sample(contender: Contender) -> Sample:
+    contender.before()
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that an earlier run freed would hide this one's
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    resident, read = _kernel("status", "VmRSS"), _kernel("io", "rchar")
+    dist.barrier()
+    started = time.perf_counter()
+    counted = contender.run()
+    seconds = time.perf_counter() - started
+    read = counted if type(counted) is int else _kernel("io", "rchar") - read
+    own = (seconds, 1024 * (_kernel("status", "VmHWM") - resident), read)
+    dist.barrier()
+    contender.after()
+    everyone: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, own)
+    times, memories, reads = zip(*everyone, strict=True)
+    return Sample(max(times), max(memories), sum(reads))
+
+
+def alternate(
+    contenders: Mapping[str, Any], repeats: int, sample: Callable[[Any], Sample] = _sample
+) -> dict[str, list[Sample]]:
+    """Each round runs every contender once, starting with another. The first round only warms up."""
+    names = list(contenders)
+    samples: dict[str, list[Sample]] = {name: [] for name in names}
+    for turn in range(repeats + 1):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            samples[name].append(sample(contenders[name]))
+    return {name: found[1:] for name, found in samples.items()}
+
+
+def on_ranks(size: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Rank 0's result. The ranks are set up as torchrun would, with a TCP store on loopback."""
+    context = multiprocessing.get_context("fork")
+    results = context.SimpleQueue()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+
+        def run(rank: int) -> None:
+            os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(size))
+            torch.set_num_threads(1)
+            host = {"master_listen_fd": os.dup(listener.fileno())} if rank == 0 else {}
+            store = dist.TCPStore("127.0.0.1", listener.getsockname()[1], size, rank == 0, **host)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+            result = function(*arguments)
+            dist.barrier()
+            if rank == 0:
+                results.put(result)
+
+        ranks = [context.Process(target=run, args=(rank,)) for rank in range(size)]
+        for rank in ranks:
+            rank.start()
+        try:
+            while results.empty():
+                if any(rank.exitcode for rank in ranks):
+                    raise SystemExit("a rank of the benchmark failed")
+                time.sleep(0.2)
+            return results.get()
+        finally:
+            for rank in ranks:
+                rank.kill()
+                rank.join()
