@@ -58,6 +58,12 @@ def batches(reads: Iterable[Read], most: int, gap: int) -> Iterator[Batch]:
         yield Batch(file, start, stop, items)
 
 
+def scratch_bytes(batch: Batch) -> int:
+    return (
+        batch.stop - batch.start - sum([step.stop - step.start for _, step in batch.items if not step.copies])
+    )
+
+
 def buffers_for(batch: Batch, scratch: memoryview) -> tuple[list[memoryview], list[memoryview]]:
     """Where the bytes of `batch` land: for all of them in turn, and for each step."""
     everything, per_step = [], []
@@ -81,9 +87,11 @@ def deliver(store: Store, items: list[tuple[Read, Step]], buffers: list[memoryvi
     """Check each step's bytes while they are in cache, and copy on those that did not land in place."""
     for ((extent, _, target), step), buffer in zip(items, buffers, strict=True):
         if extent.hashes is not None:
-            at = step.start // extent.block_size * HASH_BYTES
-            if xxh3_64_digest(buffer) != extent.hashes[at : at + HASH_BYTES]:
-                fault = f"block {at // HASH_BYTES} of {brief(extent.key)} does not match its checksum"
-                raise damaged(store.url(extent.file), fault)
+            size, at = extent.block_size, step.start // extent.block_size * HASH_BYTES
+            for start in range(0, len(buffer), size):
+                if xxh3_64_digest(buffer[start : start + size]) != extent.hashes[at : at + HASH_BYTES]:
+                    fault = f"block {at // HASH_BYTES} of {brief(extent.key)} does not match its checksum"
+                    raise damaged(store.url(extent.file), fault)
+                at += HASH_BYTES
         if step.copies:
             scatter(step.copies, extent.itemsize, buffer, target)

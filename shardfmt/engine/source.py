@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from shardfmt.engine.files import DataFile, read_data_file, read_fully
 from shardfmt.engine.meter import Meter
-from shardfmt.engine.reads import Batch, Extent, Read, batches, buffers_for, deliver
-from shardfmt.engine.steps import allocate, block_steps, zero
+from shardfmt.engine.reads import Batch, Extent, Read, batches, buffers_for, deliver, scratch_bytes
+from shardfmt.engine.steps import RUN_BYTES, allocate, block_steps, zero
 from shardfmt.engine.threads import cores, run_all
 from shardfmt.errors import DamagedError, MismatchError, NotFoundError, UsageError
 from shardfmt.format import strict_json
@@ -25,7 +25,7 @@ from shardfmt.layout.layout import whole_layout, window
 from shardfmt.layout.mesh import unravel
 from shardfmt.storage import Store
 
-_LOCAL_BATCH = 2 << 20  # still in cache when it is hashed
+_LOCAL_BATCH = RUN_BYTES
 _REMOTE_BATCH = 8 << 20  # long enough to hide a request's latency
 _REMOTE_GAP = 256 << 10  # cheaper to read through than to make another request
 _MAX_THREADS = 8
@@ -121,14 +121,16 @@ class Source:
             most = min(most, memory // threads)
 
         def fetch(batch: Batch) -> None:
-            with self.borrowed(batch.stop - batch.start) as scratch:
+            with self.borrowed(scratch_bytes(batch)) as scratch:
                 everything, per_step = buffers_for(batch, scratch)
-                self.fetch(batch.file, batch.start, everything, batch.stop - batch.start)
-                deliver(self.store, batch.items, per_step)
+                read_fully(store, batch.file, batch.start, everything, batch.stop - batch.start)
+                deliver(store, batch.items, per_step)
+            self._count(batch.stop - batch.start)
             if meter is not None:
                 meter.advance(batch.stop - batch.start)
 
-        run_all(fetch, batches(reads, most, gap), threads)
+        with self.store.for_many_reads() as store:
+            run_all(fetch, batches(reads, most, gap), threads)
 
     def fetch(self, file: str, offset: int, buffers: list[memoryview], nbytes: int) -> None:
         """Read bytes without checking them."""
@@ -142,6 +144,9 @@ class Source:
     @contextmanager
     def borrowed(self, nbytes: int) -> Iterator[memoryview]:
         """A buffer of at least `nbytes`. They are reused: touching a fresh page costs more than a copy."""
+        if not nbytes:
+            yield memoryview(b"")
+            return
         with self._lock:
             fitting = next((index for index, spare in enumerate(self._spare) if len(spare) >= nbytes), 0)
             buffer = self._spare.pop(fitting) if self._spare else memoryview(b"")

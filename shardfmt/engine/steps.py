@@ -1,10 +1,12 @@
-"""Turns the planner's copies into steps of one block each, and carries those out."""
+"""Turns the planner's copies into steps over whole blocks, and carries those out."""
 
 from collections import defaultdict
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from shardfmt.layout import Copy, Shape
+
+RUN_BYTES = 2 << 20  # still in cache when it is hashed
 
 
 class Step(NamedTuple):
@@ -22,16 +24,16 @@ class Step(NamedTuple):
 
 @lru_cache(maxsize=256)
 def block_steps(copies: tuple[Copy, ...], itemsize: int, block: int, nbytes: int | None) -> list[Step]:
-    """One step for each block that the copies touch.
+    """The steps for the blocks that the copies touch.
 
-    With `nbytes`, the size of a checksummed entry, each step takes its whole block so that it can be hashed.
+    With `nbytes`, the size of a checksummed entry, steps take whole blocks, so that they can be hashed.
     """
     per_block = block // itemsize
     parts: defaultdict[int, list[Copy]] = defaultdict(list)
     for copy in copies:
         for index in range(copy.source // per_block, (copy.source + copy.span - 1) // per_block + 1):
             parts[index] += copy.clip(index * per_block, (index + 1) * per_block)
-    steps = []
+    steps: list[Step] = []
     for index, inside in sorted(parts.items()):
         if not inside:
             continue
@@ -40,11 +42,21 @@ def block_steps(copies: tuple[Copy, ...], itemsize: int, block: int, nbytes: int
         else:
             first, end = index * per_block, min((index + 1) * per_block, nbytes // itemsize)
         if len(inside) == 1 and inside[0].contiguous and inside[0].span == end - first:
-            steps.append(Step(first * itemsize, end * itemsize, inside[0].target * itemsize, ()))
+            _extend(steps, Step(first * itemsize, end * itemsize, inside[0].target * itemsize, ()))
         else:
             moved = tuple([copy._replace(source=copy.source - first) for copy in inside])
             steps.append(Step(first * itemsize, end * itemsize, 0, moved))
     return steps
+
+
+def _extend(steps: list[Step], step: Step) -> None:
+    """Blocks that go straight to neighbouring places are one step."""
+    if steps and step.start % RUN_BYTES:
+        start, stop, target, copies = steps[-1]
+        if not copies and (step.start, step.target) == (stop, target + stop - start):
+            steps[-1] = Step(start, step.stop, target, ())
+            return
+    steps.append(step)
 
 
 def scatter(copies: tuple[Copy, ...], itemsize: int, source: memoryview, target: memoryview) -> None:

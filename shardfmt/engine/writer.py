@@ -13,7 +13,8 @@ from shardfmt.format.header import EntryInfo, encode_data_header
 from shardfmt.format.limits import MAX_BLOB_BYTES
 from shardfmt.storage import Buffer, Store
 
-_SLICE_BYTES = 4 * BLOCK_BYTES  # hashed, and then written while it is still in cache
+# Written, and then hashed while it is still in cache. Aligned writes let the kernel use large pages.
+_SLICE_BYTES = 2 << 20
 
 
 class Entry(NamedTuple):
@@ -40,8 +41,12 @@ def write_data_file(
 
     def chunks() -> Iterator[Buffer]:
         yield header
+        position = len(header)
         for entry in entries:
-            yield from _hashed(entry, table, meter)
+            for part in _hashed(entry.info, _sliced(entry, position), table):
+                yield part
+                position += len(part)
+                meter.advance(len(part))
         yield table
 
     store.write(path, chunks(), size, memory)
@@ -50,28 +55,36 @@ def write_data_file(
     )
 
 
-def _hashed(entry: Entry, table: bytearray, meter: Meter) -> Iterator[Buffer]:
-    """Pass the entry's bytes on, and add the hash of each block to `table`."""
-    nbytes, done = entry.info.nbytes, 0
-    unfinished = None  # the hash of a block that spans chunks
+def _sliced(entry: Entry, position: int) -> Iterator[Buffer]:
+    """The entry's bytes, which start at `position` in the file, cut at the file's multiples of a slice."""
     for chunk in entry.chunks():
-        view = memoryview(chunk)
-        for start in range(0, len(view), _SLICE_BYTES):
-            rest = part = view[start : start + _SLICE_BYTES]
-            while rest:
-                room = BLOCK_BYTES - done % BLOCK_BYTES
-                block, rest = rest[:room], rest[room:]
-                done += len(block)
-                ends = len(block) == room or done == nbytes
-                if unfinished is None and ends:
-                    table += xxh3_64_digest(block)
-                    continue
-                unfinished = unfinished or xxh3_64()
-                unfinished.update(block)
-                if ends:
-                    table += unfinished.digest()
-                    unfinished = None
-            yield part
-            meter.advance(len(part))
+        while len(chunk) > (room := _SLICE_BYTES - position % _SLICE_BYTES):
+            view = memoryview(chunk)
+            yield view[:room]
+            chunk, position = view[room:], position + room
+        yield chunk
+        position += len(chunk)
+
+
+def _hashed(info: EntryInfo, parts: Iterable[Buffer], table: bytearray) -> Iterator[Buffer]:
+    """Pass the parts of an entry on, and add the hash of each block to `table`."""
+    nbytes, done = info.nbytes, 0
+    unfinished = None  # the hash of a block that spans parts
+    for part in parts:
+        yield part
+        rest = memoryview(part)
+        while rest:
+            room = BLOCK_BYTES - done % BLOCK_BYTES
+            block, rest = rest[:room], rest[room:]
+            done += len(block)
+            ends = len(block) == room or done == nbytes
+            if unfinished is None and ends:
+                table += xxh3_64_digest(block)
+                continue
+            unfinished = unfinished or xxh3_64()
+            unfinished.update(block)
+            if ends:
+                table += unfinished.digest()
+                unfinished = None
     if done != nbytes:
-        raise CheckpointError(f"{entry.info.key} gave {done} bytes instead of {nbytes}; did it change size?")
+        raise CheckpointError(f"{info.key} gave {done} bytes instead of {nbytes}; did it change size?")

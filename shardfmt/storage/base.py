@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from shardfmt.errors import DamagedError, NotFoundError
@@ -71,6 +72,11 @@ class Store(ABC):
     @abstractmethod
     def delete(self, path: str) -> None:
         """Delete a file, if it is there."""
+
+    @contextmanager
+    def for_many_reads(self) -> Iterator[Store]:
+        """The same store, for a run of reads through files that do not change meanwhile."""
+        yield self
 
     def is_file(self) -> bool:
         """Whether a file stands where this folder should. In a bucket both can, so nothing is asked there."""

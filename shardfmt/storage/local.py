@@ -5,11 +5,15 @@ Needs no mmap, truncation, seeking on write, links or renaming of folders, which
 
 from __future__ import annotations
 
+import copy
 import errno
 import os
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
+from typing import cast
 
 from shardfmt.errors import DamagedError, ExistsError, NotFoundError, StorageError
 from shardfmt.storage.base import UPLOAD_MEMORY, Buffer, Listing, Store, join
@@ -25,11 +29,15 @@ _UNSUPPORTED = {
     errno.EMLINK,
 }
 _MAX_BUFFERS = 1024  # IOV_MAX on Linux and macOS
+_SMALL_BYTES, _JOINED_BYTES = 64 << 10, 256 << 10
+_WRITEBACK_BYTES = 8 << 20
+_START_WRITING = 2  # SYNC_FILE_RANGE_WRITE, which neither waits nor takes the errors that fsync must see
 
 
 class LocalStore(Store):
     def __init__(self, root: str) -> None:
         self._root = root
+        self._kept: dict[int, tuple[str, int]] | None = None  # each thread's last file, and its descriptor
 
     def url(self, path: str = "") -> str:
         return os.path.join(self._root, path) if path else self._root
@@ -51,19 +59,36 @@ class LocalStore(Store):
         return None
 
     def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> int:
-        file = self.url(path)
+        kept = {} if self._kept is None else self._kept
         try:
-            descriptor = os.open(file, os.O_RDONLY | os.O_NONBLOCK)  # a pipe in a file's place must not hang
-            try:
-                return _read(descriptor, offset, list(buffers))
-            finally:
-                os.close(descriptor)
+            return _read(self._descriptor(path, kept), offset, list(buffers))
         except _ABSENT:
-            raise NotFoundError(f"{file} does not exist") from None
+            raise NotFoundError(f"{self.url(path)} does not exist") from None
         except OSError as error:
             if error.errno in (errno.EISDIR, errno.ESPIPE, errno.ELOOP, errno.ENAMETOOLONG):
-                raise DamagedError(f"{file} is not a regular file") from None
-            raise _failure("read", file, error) from error
+                raise DamagedError(f"{self.url(path)} is not a regular file") from None
+            raise _failure("read", self.url(path), error) from error
+        finally:
+            if kept is not self._kept:
+                _close_all(kept)
+
+    def _descriptor(self, path: str, kept: dict[int, tuple[str, int]]) -> int:
+        thread = threading.get_ident()
+        if thread in kept and kept[thread][0] != path:
+            os.close(kept.pop(thread)[1])
+        if thread not in kept:  # a pipe in a file's place must not hang
+            kept[thread] = (path, os.open(self.url(path), os.O_RDONLY | os.O_NONBLOCK))
+        return kept[thread][1]
+
+    @contextmanager
+    def for_many_reads(self) -> Iterator[Store]:
+        """The kernel reads ahead only in a file that stays open, and on a network, opening is slow."""
+        keeping = copy.copy(self)
+        keeping._kept = {}
+        try:
+            yield keeping
+        finally:
+            _close_all(keeping._kept)
 
     def write(self, path: str, chunks: Iterable[Buffer], size: int, memory: int = UPLOAD_MEMORY) -> None:
         file = self.url(path)
@@ -134,6 +159,11 @@ def _translated(action: str, file: str) -> Iterator[None]:
         raise _failure(action, file, error) from error
 
 
+def _close_all(kept: dict[int, tuple[str, int]]) -> None:
+    for _, descriptor in kept.values():
+        os.close(descriptor)
+
+
 def _read(descriptor: int, offset: int, buffers: list[memoryview]) -> int:
     total = first = 0
     while first < len(buffers):
@@ -155,13 +185,46 @@ def _write(file: str, chunks: Iterable[Buffer]) -> None:
     _make_folder(os.path.dirname(file))
     descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
-        for chunk in chunks:
+        written = started = 0
+        for chunk in _coalesced(chunks):
             rest = memoryview(chunk)
+            written += len(rest)
             while rest:
                 rest = rest[os.write(descriptor, rest) :]
+            if written - started >= _WRITEBACK_BYTES:
+                _writeback()(descriptor, started, written - started, _START_WRITING)
+                started = written
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _coalesced(chunks: Iterable[Buffer]) -> Iterator[Buffer]:
+    """Joins small chunks, since a copy costs less than a system call."""
+    joined, used = memoryview(bytearray(_JOINED_BYTES)), 0
+    for chunk in chunks:
+        small = len(chunk) <= _SMALL_BYTES
+        if used and (not small or used + len(chunk) > _JOINED_BYTES):
+            yield joined[:used]
+            used = 0
+        if small:
+            joined[used : used + len(chunk)] = chunk
+            used += len(chunk)
+        else:
+            yield chunk
+    yield joined[:used]
+
+
+@cache
+def _writeback() -> Callable[[int, int, int, int], object]:
+    """Linux's call to start the disk on a range, so that the sync finds little left. It is a hint."""
+    import ctypes
+
+    function = getattr(ctypes.CDLL(None), "sync_file_range", None)
+    if function is None:
+        return lambda *_: None
+    function.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+    return cast(Callable[..., object], function)
 
 
 def _make_folder(folder: str) -> None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from xxhash import xxh3_64_hexdigest
 
+from shardfmt.engine.collector import collector_paused
 from shardfmt.engine.groups import Group, take_seat
 from shardfmt.engine.meter import Meter, ProgressCallback
 from shardfmt.engine.source import Source
@@ -67,6 +68,7 @@ class LoadReport:
     """By phase: open, plan, read, apply."""
 
 
+@collector_paused()
 def load(
     state: Mapping[str, Any],
     path: Location,

@@ -21,11 +21,9 @@ _CALIBRATION_STEPS = 150
 
 def _starters(held: Held, root: Path) -> dict[str, Callable[[], Any]]:
     group = dist.new_group(backend="gloo")  # DCP's thread must not share the trainer's
-    cached = dcp.FileSystemWriter(root, cache_staged_state_dict=True)
     return {
         "shardfmt": lambda: sf.async_save(held.state, root),
         "DCP": lambda: dcp.async_save(held.state, checkpoint_id=root, process_group=group),
-        "DCP, cached buffers": lambda: dcp.async_save(held.state, storage_writer=cached, process_group=group),
     }
 
 
