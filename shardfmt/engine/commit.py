@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from shardfmt.errors import CheckpointError, ExistsError, NotFoundError, StorageError, UsageError, some, warn
 from shardfmt.format.limits import MAX_MANIFEST_BYTES
 from shardfmt.format.manifest import MANIFEST
+from shardfmt.format.run import RUN_FILE
 from shardfmt.storage import Store
 
 VISIBILITY_SECONDS = 10.0  # how long a network file system may take to show one client what another wrote
@@ -25,6 +26,8 @@ def data_folder(save_id: str) -> str:
 def check_destination(store: Store, overwrite: bool) -> None:
     if store.is_file():
         raise UsageError(f"{store.url()} is a file, and a checkpoint is a folder")
+    if store.size(RUN_FILE) is not None:  # a manifest there would hide all of its steps
+        raise UsageError(f"{store.url()} is a run folder; save with its CheckpointManager, or elsewhere")
     if not overwrite and store.size(MANIFEST) is not None:
         raise _exists(store)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from shardfmt.engine.files import read_manifest
 from shardfmt.engine.threads import run_all
 from shardfmt.errors import DamagedError, NotFoundError
 from shardfmt.format import run
@@ -37,6 +38,12 @@ def latest_checkpoint(store: Store) -> Store:
         return store.child(read_history(store).latest())
     except NotFoundError:  # a trainer may have committed one and pruned the other while they were read
         return store.child(read_history(store).latest())
+
+
+def absent_files(checkpoint: Store) -> list[str]:
+    """The files that a checkpoint's manifest lists, and that are missing or have the wrong size."""
+    sizes = checkpoint.walk()
+    return [path for path, file in read_manifest(checkpoint).files.items() if sizes.get(path) != file.size]
 
 
 def read_history(store: Store, cache: StampCache | None = None) -> History:

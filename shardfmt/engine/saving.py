@@ -6,7 +6,7 @@
 4. One rank per folder publishes the manifest.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +15,7 @@ from typing import NamedTuple, Protocol
 from xxhash import xxh3_64_hexdigest
 
 from shardfmt.engine.budget import make_budget
+from shardfmt.engine.collector import collector_paused
 from shardfmt.engine.commit import VISIBILITY_SECONDS, Commit, check_destination, data_folder, new_save_id
 from shardfmt.engine.coordinator import Assignment, Coordinator, Outcome
 from shardfmt.engine.meter import Meter
@@ -22,9 +23,10 @@ from shardfmt.engine.offers import Offer, OfferDecoder, encode_offer
 from shardfmt.engine.team import Team
 from shardfmt.engine.threads import run_all
 from shardfmt.engine.writer import Entry, blob_entry, write_data_file
-from shardfmt.errors import ExistsError, MismatchError, name_ranks, some, warn
+from shardfmt.errors import ExistsError, MismatchError, UsageError, name_ranks, some, warn
 from shardfmt.format.dtypes import BY_CODE
 from shardfmt.format.header import EntryInfo, attachment_key, piece_key, value_key
+from shardfmt.format.manifest import MANIFEST
 from shardfmt.format.strict_json import Json, dumps
 from shardfmt.layout import Layout
 from shardfmt.layout.layout import box_layout
@@ -53,6 +55,8 @@ class Destination(NamedTuple):
     run: dict[str, Json] | None = None
     save_id: str = ""
     """Chosen in advance by a caller that must know this save's data folder. By default it is random."""
+    turn: int = 0
+    """How many asynchronous saves this rank has started since its last blocking one."""
 
 
 @dataclass
@@ -77,17 +81,27 @@ class Save:
         terms = [place, self._destination.node_local, self._destination.overwrite]
 
         def decide(messages: list[Json]) -> Json:
-            if odd := [rank for rank, (other, _) in enumerate(messages) if other != terms]:
+            all_terms, turns, questions = zip(*messages, strict=True)
+            if odd := [rank for rank, other in enumerate(all_terms) if other != terms]:
                 raise MismatchError(
-                    f"rank 0 saves to {place}, but {name_ranks(odd)} to {messages[odd[0]][0][0]} or with "
+                    f"rank 0 saves to {place}, but {name_ranks(odd)} to {all_terms[odd[0]][0]} or with "
                     "other options; every rank must call save with the same ones"
                 )
+            self._check_turns(turns)
             check_destination(self._store, self._destination.overwrite)
             save_id = self._destination.save_id or new_save_id()
-            return save_id, self._cache.token, settle([question for _, question in messages])
+            return save_id, self._cache.token, settle(list(questions))
 
-        self._id, self._token, answer = self._team.agree([terms, question], decide)
+        self._id, self._token, answer = self._team.agree([terms, self._destination.turn, question], decide)
         return answer
+
+    def _check_turns(self, turns: Sequence[int]) -> None:
+        """Where a place is saved to again and again, nothing else tells one save's shards from the next's."""
+        if self._destination.overwrite and (odd := [r for r, turn in enumerate(turns) if turn != turns[0]]):
+            raise MismatchError(
+                f"rank 0 and {name_ranks(odd)} are at different calls of async_save, since one fell behind "
+                f"or left one out, so {self._store.url()} is left as it is; a blocking save puts them in step"
+            )
 
     def finish(self, contribution: Contribution, cleanup: ExitStack) -> int:
         """Plan, write and commit. Returns the bytes that this rank wrote.
@@ -121,6 +135,8 @@ class Save:
         node = int(self._store.read(marker, 32))
         if node == self._team.rank:
             check_destination(self._store, self._destination.overwrite)
+        if self._destination.overwrite:
+            self._team.agree([node, self._store.size(MANIFEST) is not None], _refuse_torn_overwrite)
         return node
 
     def _plan(self, contribution: Contribution, node: int) -> tuple[Assignment, list[int]]:
@@ -133,6 +149,7 @@ class Save:
             cache.token, cache.offer, cache.assignment = token, offer, Assignment(*assignment)
         return cache.assignment, to_send
 
+    @collector_paused()
     def _assign(self, messages: list[Json]) -> list[Json]:
         sent, nodes, digests = zip(*messages, strict=True)
         cache, known = self._cache, self._cache.coordinator
@@ -180,6 +197,7 @@ class Save:
             self._team.beat()
         return "".join(digests)
 
+    @collector_paused()
     def _conclude(self, messages: list[Json]) -> list[Json]:
         coordinator = self._cache.coordinator or Coordinator([], [])
         outcomes = [Outcome(*message) for message in messages]
@@ -191,6 +209,15 @@ class Save:
         for node, (manifest, sizes) in manifests.items():
             replies[node] = [buffers, manifest.decode(), sizes]
         return replies
+
+
+def _refuse_torn_overwrite(messages: list[Json]) -> None:
+    nodes, taken = zip(*messages, strict=True)
+    if len(set(nodes)) > 1 and any(taken):
+        raise UsageError(
+            "a checkpoint on several nodes cannot be overwritten: a failure between their commits would "
+            "leave neither the old nor the new one; save to another place, or use CheckpointManager"
+        )
 
 
 def _content(value: Json, sort_keys: bool = False) -> bytes:

@@ -214,7 +214,7 @@ class CheckpointManager(Run):
     def rollback(self, state: State, step: int | None = None, **options: Any) -> int:
         """Go back to `step`, from memory if it is there, and return the step.
 
-        The default is whatever this manager last saved, snapshotted or restored.
+        The default is whatever this manager last saved, snapshotted or restored. Later snapshots are dropped.
         """
         self._durable.settle()
         timeline, which = self._recent or (self._durable, LATEST)
@@ -284,8 +284,10 @@ class CheckpointManager(Run):
     ) -> LoadReport:
         self.load_report = timeline.load(state, name, options)
         durable = timeline is self._durable
-        if durable:  # they may be of a future that is now abandoned
-            self._memory.folder.store.delete_tree()
+        snapshots = self._memory.folder
+        for folder, stamp in snapshots.history().stamps.items():
+            if durable or stamp.step > step:  # it may be of a future that is now abandoned
+                snapshots.store.delete_tree(folder)
         self._recent, self._on_storage = (timeline, name), (name, step) if durable else None
         self._schedule.saved(step if durable else None)
         return self.load_report

@@ -11,8 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from shardfmt.engine.commit import data_folder
-from shardfmt.engine.files import read_manifest
-from shardfmt.engine.run import read_stamp
+from shardfmt.engine.run import absent_files, read_stamp
 from shardfmt.errors import StorageError, UsageError, some
 from shardfmt.format import run
 from shardfmt.format.manifest import MANIFEST
@@ -132,11 +131,9 @@ def check_latest(history: History, store: Store) -> None:
             f"{history.url} holds one node's part of a run, and cannot tell what the other nodes have; "
             "prune it on all ranks, with node_local=True"
         )
-    sizes = store.walk(folder)
-    for path, record in read_manifest(store.child(folder)).files.items():
-        if sizes.get(path) != record.size:
-            fault = "it is missing or has the wrong size, so the checkpoints before it are not pruned"
-            raise damaged(store.url(f"{folder}/{path}"), fault)
+    if absent := absent_files(store.child(folder)):
+        fault = "it is missing or has the wrong size, so the checkpoints before it are not pruned"
+        raise damaged(store.url(f"{folder}/{absent[0]}"), fault)
 
 
 def carry_out(keepers: Keepers, message: Json, hook: DeleteHook | None, dry_run: bool = False) -> PruneReport:
@@ -172,6 +169,8 @@ def _delete(store: Store, item: Doomed, hook: DeleteHook | None) -> None:
         return
     stamp = read_stamp(store, item.folder, {})
     if stamp is not None and (checkpoint if stamp.damage else stamp.save_id == item.save_id):
+        if not (checkpoint or stamp.partial):
+            return  # it was committed while the run was being read
         place.delete(MANIFEST)
     elif stamp is not None and not item.save_id:
         return  # it was repaired or replaced since the plan was made

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from shardfmt.engine.collector import collector_paused
 from shardfmt.engine.groups import Group, resolve_group, take_seat
 from shardfmt.engine.meter import Meter
 from shardfmt.errors import CheckpointError
@@ -21,6 +22,8 @@ from shardfmt.training.saving import Alone, Captured, SaveOptions, SaveReport, T
 from shardfmt.training.snapshot import Snapshot
 
 MAX_IN_FLIGHT = 2  # each holds a copy of the state; one more call waits for the oldest
+
+_THREAD = "shardfmt-save"
 
 _log = logging.getLogger("shardfmt")
 
@@ -53,6 +56,7 @@ class _Queue:
     def __init__(self) -> None:
         self.saves: list[PendingSave] = []
         self.spare: list[Snapshot] = []
+        self.turn = 0
 
     def wait(self, in_flight: int) -> None:
         for save in self.saves[: max(len(self.saves) - in_flight, 0)]:
@@ -76,22 +80,30 @@ os.register_at_fork(after_in_child=_queues.clear)
 os.register_at_fork(after_in_child=_failed.clear)
 
 
+def _within_a_save() -> bool:
+    """Whether the caller is a hook or a callback, which must not wait for the save that runs it."""
+    return threading.current_thread().name == _THREAD
+
+
 def _queue(group: Group) -> tuple[object, _Queue]:
     key = resolve_group(group) or Alone
-    return key, _queues.setdefault(key, _Queue())
+    return key, _Queue() if _within_a_save() else _queues.setdefault(key, _Queue())
 
 
+@collector_paused()
 def save_to(state: Mapping[str, Any], target: Target, options: SaveOptions) -> SaveReport | None:
     key, queue = _queue(options.group)
     queue.wait(0)
     seat, meter = take_seat(options.group), Meter(options.progress)
     report = run_save(lambda: capture_state(state, options, seat, meter), target, options, seat, key, meter)
+    queue.turn = 0
     queue.raise_unreported()
     return report
 
 
 def _saves(group: Group) -> list[PendingSave]:
-    if group == "self" or (torch.distributed.is_available() and torch.distributed.is_initialized()):
+    running = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if running or group == "self" or _within_a_save():
         return list(_queue(group)[1].saves)
     # Saves outlive `destroy_process_group`, after which their groups cannot be told apart.
     return [*_failed, *(save for queue in list(_queues.values()) for save in queue.saves)]
@@ -110,8 +122,10 @@ def finish_saves(group: Group) -> None:
             save.result()
 
 
+@collector_paused()
 def async_save_to(state: Mapping[str, Any], target: Target, options: SaveOptions) -> PendingSave:
     key, queue = _queue(options.group)
+    queue.turn = turn = queue.turn + 1
     queue.wait(MAX_IN_FLIGHT - 1)
     seat, meter = take_seat(options.group, "background"), Meter(options.progress)
     snapshot = queue.spare.pop() if queue.spare else Snapshot()
@@ -126,15 +140,13 @@ def async_save_to(state: Mapping[str, Any], target: Target, options: SaveOptions
 
     def work() -> SaveReport | None:
         try:
-            return run_save(captured.result, target, options, seat, key, meter)
+            return run_save(captured.result, target, options, seat, key, meter, turn)
         finally:
             queue.spare.append(snapshot)
 
     pending = PendingSave()
     # Not a daemon, so that a normal exit waits for the commit.
-    threading.Thread(
-        target=_run, args=(work, queue.saves[-1:], pending), name="shardfmt-save", daemon=False
-    ).start()
+    threading.Thread(target=_run, args=(work, queue.saves[-1:], pending), name=_THREAD, daemon=False).start()
     queue.saves.append(pending)
     queue.raise_unreported()
     return pending

@@ -44,7 +44,8 @@ def save(
         attachments: Files to keep with the checkpoint, by name: their bytes, or their paths.
         check_replicas: How replicas of over 1 MiB are compared. Smaller ones always are, in full.
         skip_frozen: Leave out parameters that need no gradient. The result loads over a base model.
-        node_local: For nodes that share no folder: each keeps all that its own ranks need.
+        node_local: For nodes that share no folder: each keeps all that its own ranks need. Several nodes
+            cannot overwrite.
         progress: Called now and then with a `Progress`, from any thread.
     """
     options = SaveOptions(

@@ -136,6 +136,7 @@ def run_save(
     seat: Seat,
     group: object,
     meter: Meter,
+    turn: int = 0,
 ) -> SaveReport | None:
     """`capture` runs within the team, so that its failure raises on every rank."""
     with _plan_cache(group) as cache, ExitStack() as cleanup, Team(seat, "save", options.timeout) as team:
@@ -145,7 +146,9 @@ def run_save(
         if destination is None:
             return None
         destination = destination._replace(
-            metadata=metadata or destination.metadata, node_local=options.node_local or destination.node_local
+            metadata=metadata or destination.metadata,
+            node_local=options.node_local or destination.node_local,
+            turn=turn,
         )
         save = Save(team, destination, cache, meter)
         with meter.phase("plan"):

@@ -137,3 +137,31 @@ def test_a_step_in_memory_is_not_a_saved_one(root):
     with heard():
         manager.finish(5, state_at(55))
     assert resumed(root) == (5, 55)
+
+
+def test_a_snapshot_of_an_abandoned_future_does_not_stand_for_its_step(root):
+    manager, state = sf.CheckpointManager(root, keep_in_memory=2), state_at(-1)
+    for step in (1, 2):
+        manager.snapshot(step, state_at(step))
+    manager.rollback(state, 1)
+    manager.save(2, state_at(22))
+    assert (manager.rollback(state, 1), held_by(state)) == (1, 1)
+    assert (manager.rollback(state, 2), held_by(state)) == (2, 22)
+
+
+def _archive_in_the_background(rank, root):
+    def archive(path):
+        state = state_at(-1)
+        sf.load(state, path)
+        sf.save(state, root.parent / "archive")
+        manager.tag("archived", state["at"])
+
+    with sf.CheckpointManager(root, keep_last=1, asynchronous=True, delete=archive) as manager:
+        save_all(manager, 1, 2, 3)
+    return manager.tags()
+
+
+def test_a_hook_in_the_background_does_not_wait_for_its_own_save(root):
+    with heard():
+        assert run_ranks(1, _archive_in_the_background, root, seconds=20) == [{"archived": 1}]
+    assert sf.open(root.parent / "archive").values["at"] == 1

@@ -30,23 +30,31 @@ def test_damage_that_one_rank_meets_takes_all_back_on_another_mesh(root):
     assert run_ranks(2, _resume, root, 2) == [((1, 1), 1)] * 2
 
 
-def _resume_late(rank, root):
-    visible = time.monotonic() + 2
+def _resume_late(rank, root, hidden, seconds, timeout):
+    visible = time.monotonic() + seconds
 
     def late(method, url, proceed, args):
-        if "step-2" not in url or time.monotonic() > visible:
+        if hidden not in url or time.monotonic() > visible:
             return proceed(*args)
         if method == "read_into":
             raise sf.NotFoundError(url)
         return None if method == "size" else type(proceed(*args))({}, [])
 
     with intercepted(late, READS) if rank == 1 else nullcontext():
-        return resumed(root, rank, 2)
+        return outcome(resumed, root, rank, 2, timeout=timeout)
 
 
-def test_a_rank_that_sees_a_checkpoint_late_loads_the_same_one(root):
+@pytest.mark.parametrize("hidden", ["step-2", "step-2/data-"])
+def test_a_rank_that_sees_a_checkpoint_late_loads_the_same_one(root, hidden):
     save_all(sf.CheckpointManager(root), 1, 2)
-    assert run_ranks(2, _resume_late, root) == [(2, 2)] * 2
+    assert run_ranks(2, _resume_late, root, hidden, 2, 60) == [(2, 2)] * 2
+
+
+def test_files_that_one_rank_never_sees_are_no_reason_to_fall_back(root):
+    save_all(sf.CheckpointManager(root), 1, 2)
+    first, second = run_ranks(2, _resume_late, root, "step-2/data-", 1000, 4)
+    assert (type(first), type(second)) == (sf.RankError, sf.StorageError) and "rank 1" in str(first)
+    assert sf.CheckpointManager(root).steps() == [1, 2]
 
 
 def _misbehave(rank, root, how):
@@ -93,7 +101,7 @@ def _unshared(rank, root):
 
 
 def test_ranks_that_share_no_folder_fail_at_the_save(root):
-    assert all(isinstance(error, sf.CheckpointError) for error in run_ranks(2, _unshared, root))
+    assert all(isinstance(error, sf.MismatchError) for error in run_ranks(2, _unshared, root))
     assert not list(root.rglob("manifest.json"))
 
 
@@ -142,3 +150,17 @@ def test_a_step_that_a_node_has_lost_is_damage(root):
         assert (step, held) == (1, 1) and "step-2 is missing from the folder of ranks 1, 2" in warnings[0]
     shutil.rmtree(root / "a")
     assert all(isinstance(error, sf.DamagedError) for error, *_ in run_ranks(3, _on_nodes, root, []))
+
+
+def _overwrite_on_nodes(rank, root):
+    place = root / NODES[rank] / "last"
+    sf.save(state_at(1, rank, 3), place, node_local=True, overwrite=True)
+    with before(fail, ["publish"], "b/last/manifest"):
+        error = outcome(sf.save, state_at(2, rank, 3), place, node_local=True, overwrite=True)
+    state = state_at(-1, rank, 3)
+    sf.load(state, place)
+    return type(error), held_by(state, rank, 3)
+
+
+def test_nodes_do_not_overwrite_since_they_cannot_do_it_in_one_step(root):
+    assert run_ranks(3, _overwrite_on_nodes, root) == [(sf.UsageError, 1)] * 3

@@ -277,3 +277,44 @@ def test_each_replica_records_its_position_by_itself(root):
     for bad in (sf.DataPosition(iteration="5"), sf.DataPosition(mixing_ratio=float("nan")), {}):
         with pytest.raises(sf.UsageError, match="position"):
             manager.save_position(4, 0, bad)
+
+
+def test_a_run_whose_only_checkpoint_has_no_manifest_is_not_a_fresh_one(root):
+    save_all(sf.CheckpointManager(root, keep_last=1), 1, 2)
+    (root / "step-2/manifest.json").unlink()
+    with pytest.raises(sf.DamagedError, match=r"no manifest: step-2\. .* move them"):
+        resumed(root)
+
+
+@pytest.mark.parametrize("trace", ["latest", "latest.txt", "step_100/manifest.json"])
+def test_a_fresh_start_among_traces_of_earlier_training_is_announced(root, trace):
+    (root / trace).parent.mkdir(parents=True)
+    (root / trace).write_text("100\n")
+    with pytest.warns(sf.CheckpointWarning, match=f"STARTING AT STEP 0.*{trace}"):
+        assert resumed(root) == (0, -1)
+
+
+def test_a_later_step_that_was_copied_in_is_not_passed_over_in_silence(root):
+    save_all(sf.CheckpointManager(root), 10, 20)
+    (root / "step-20").rename(root / "step-0020")
+    with pytest.warns(sf.CheckpointWarning, match="copied in or renamed.*step-0020"):
+        assert resumed(root) == (10, 10)
+
+
+def test_reading_the_sound_part_of_a_damaged_checkpoint_does_not_clear_it(root):
+    save_all(sf.CheckpointManager(root), 1, 2)
+    flip(max(root.glob("step-2/data-*/*extra*")))
+    with heard():
+        assert resumed(root) == (1, 1)
+    with heard() as warnings:
+        assert sf.CheckpointManager(root).restore_or_initialize({"model": state_at(-1)["model"]}) == 2
+    sf.CheckpointManager(root, keep_last=1).prune()
+    assert statuses(root) == {"step-1": "committed", "step-2": "damaged"}
+    assert (root / "latest").read_text() == "step-1\n" and "stays set aside" in warnings[0]
+
+
+def test_a_plain_save_does_not_bury_a_run(root):
+    save_all(sf.CheckpointManager(root), 1)
+    with pytest.raises(sf.UsageError, match="is a run folder"):
+        sf.save(state_at(2), root, overwrite=True)
+    assert resumed(root) == (1, 1)

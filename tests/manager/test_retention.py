@@ -275,3 +275,18 @@ def test_bad_arguments_are_refused_before_anything_is_written(root, call):
     with pytest.raises(sf.UsageError):
         sf.CheckpointManager(root).save(**{"step": 1, "state": state_at(1), **call})
     assert not root.exists()
+
+
+def test_a_save_that_commits_while_a_prune_reads_the_run_is_not_taken_for_remains(root):
+    with before(fail, ["delete"], "unfinished"), heard():
+        save_all(sf.CheckpointManager(root), 1, 2)
+    (root / "step-1/manifest.json").rename(root / "to-come")
+
+    def commit():
+        if (root / "to-come").exists():
+            (root / "to-come").rename(root / "step-1/manifest.json")
+
+    with before(commit, ["size"], "step-2/manifest"):
+        sf.CheckpointManager(root).prune()
+    assert committed(root) == ["step-1", "step-2"]
+    sf.verify(root / "step-1")

@@ -154,3 +154,25 @@ def test_a_child_forked_during_a_save_can_save(tmp_path, gate):
     gate.set()
     pending.result()
     assert process.exitcode == 0 and sf.open(tmp_path / "child").values["x"] == 1
+
+
+def test_a_rank_that_falls_behind_never_mixes_its_state_into_a_later_overwrite(tmp_path):
+    def work(rank):
+        layout = sf.Mesh(dp=2).layout((2,), sf.Split("dp", 0))
+
+        def save(step, timeout=60, how=sf.async_save):
+            state = {"w": sf.Shard(torch.tensor([step]), layout)}
+            return how(state, tmp_path, overwrite=True, timeout=timeout)
+
+        save(1).result()
+        if rank == 0:
+            assert isinstance(outcome(save(2, timeout=0.2).result), sf.RankError)
+        dist.barrier()
+        error = outcome(save(3 - rank).result)
+        held = sf.open(tmp_path).read("w").tolist()
+        save(4, how=sf.save)
+        save(5).result()
+        return type(error), held
+
+    assert run_ranks(2, work) == [(sf.MismatchError, [1, 1])] * 2
+    assert sf.open(tmp_path).read("w").tolist() == [5, 5]
