@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
-from typing import Any, NoReturn
+from functools import cached_property, lru_cache
+from typing import Any, NoReturn, cast
 
 from shardfmt.engine.files import read_range
 from shardfmt.engine.reads import Read
@@ -163,6 +163,14 @@ class _Chunks(Placement):
             copies[index] = tuple([copy._replace(source=copy.source + skip) for copy in found])
         return Plan(copies, usual.missing)
 
+    def checked_slot(self, piece: Piece) -> Slot:
+        self._look(self._indexes[piece])
+        return self._slots[self._indexes[piece]]
+
+    @cached_property
+    def _indexes(self) -> dict[Piece, int]:
+        return {piece: index for index, piece in enumerate(self.pieces)}
+
     def _look(self, index: int) -> StoredTensor:
         slot, shape = self._slots[index], self.pieces[index].layout.local_shape
         stored, url = read_torch_file(self._store, *slot), self._store.url(slot.file)
@@ -175,6 +183,11 @@ class _Chunks(Placement):
         if (stored.offset - slot.offset) % self._dtype.itemsize:
             raise damaged(url, f"a chunk of {brief(self._name)} is not aligned as torch.save aligns it")
         return stored
+
+
+def chunk_archive(tensor: TensorInfo, piece: Piece) -> Slot:
+    """The zip that holds a piece of a DCP tensor, once it is seen to hold what the metadata says."""
+    return cast(_Chunks, tensor.placement).checked_slot(piece)
 
 
 @lru_cache(maxsize=4096)

@@ -121,9 +121,17 @@ class Archive:
         if size > limit:
             raise DamagedError(f"{name} in {self.url} has {size} bytes, and the limit for it is {limit}")
         data = self._range.at(start - self.offset, size)
-        if self.records[name].CRC not in (0, zlib.crc32(data)):
-            raise damaged(self.url, f"the record {brief(name)} does not match its CRC")
+        self.check(name, [data])
         return data
+
+    def check(self, name: str, chunks: Iterable[Buffer]) -> bool:
+        """Hold a record's bytes against its CRC. Returns whether it has one."""
+        crc = 0
+        for chunk in chunks:
+            crc = zlib.crc32(chunk, crc)
+        if self.records[name].CRC not in (0, crc):
+            raise damaged(self.url, f"the record {brief(name)} does not match its CRC")
+        return crc == self.records[name].CRC
 
 
 class ZipEntry(NamedTuple):

@@ -20,7 +20,7 @@ from shardfmt.format.catalogue import (
     UnreadableValue,
 )
 from shardfmt.format.manifest import MANIFEST
-from shardfmt.format.strict_json import brief, damaged
+from shardfmt.format.strict_json import Json, brief, damaged
 from shardfmt.format.versions import FORMAT
 from shardfmt.interop.detect import open_source
 from shardfmt.layout import Copy
@@ -37,7 +37,7 @@ class VerifyReport:
     path: str
     format: str
     checksums: bool
-    """False for a format that has none: only its structure was checked, and a changed value would pass."""
+    """False for a format that has none of its own. The notices then say what was checked, and what not."""
     tensors: int
     files: int
     bytes_read: int
@@ -80,9 +80,9 @@ def verify(
             source.decode(value, name, torch_types=False)
         files = _contents(source)
         found = job.divide(
-            "verify", files, lambda file: _size(source, file), lambda file: _fault(job, source, file)
+            "verify", files, lambda file: _size(source, file), lambda file: _check(job, source, file)
         )
-        job.team.agree(None, lambda _: _refuse(source, [fault for fault in found if fault]))
+        bare = job.team.agree(None, lambda _: _conclude(source, found))
         return VerifyReport(
             source.url,
             catalogue.format,
@@ -90,7 +90,7 @@ def verify(
             tensors=len(catalogue.tensors),
             files=len(files),
             bytes_read=job.team.agree(source.bytes_read, sum),
-            notices=list(_notices(source)),
+            notices=list(_notices(source, bare, sum(bool(file.placed) for file in files))),
         )
 
 
@@ -140,16 +140,18 @@ def _size(source: Source, file: _Contents) -> int:
     return sum(piece.layout._numel * tensor.dtype.itemsize for tensor, piece in file.pieces)
 
 
-def _fault(job: Job, source: Source, file: _Contents) -> str | None:
+def _check(job: Job, source: Source, file: _Contents) -> Json:
+    """What is wrong with the file; or else whether checksums vouch for all of its tensors."""
+    vouched = True
     try:
         if file.path in source.catalogue.files:
             for tensor, piece in file.pieces:
                 source.locate(tensor, piece)
             _check_blocks(job, source, file.path)
-        else:
-            for tensor, piece in file.pieces:
-                for chunk in source.stream(tensor, piece.layout, job.budget.window):
-                    job.meter.advance(len(chunk))
+        elif file.placed:
+            from shardfmt.operations.verify_foreign import check_foreign
+
+            vouched = check_foreign(job, source, file.path, list(file.pieces))
         for name, blob in file.values:
             source.decode(blob, name, torch_types=False)
         for blob in file.attachments:
@@ -158,7 +160,7 @@ def _fault(job: Job, source: Source, file: _Contents) -> str | None:
         return str(error)
     finally:
         source.forget(file.path)
-    return None
+    return vouched
 
 
 def _check_blocks(job: Job, source: Source, path: str) -> None:
@@ -171,19 +173,28 @@ def _check_blocks(job: Job, source: Source, path: str) -> None:
                 source.run([source.plan_entry(extent, (copy,), buffer)], job.meter, job.budget.window)
 
 
-def _refuse(source: Source, faults: list[str]) -> None:
+def _conclude(source: Source, found: list[Json]) -> int:
+    """Raise the faults, or count the files whose tensors have no checksums."""
+    faults = [result for result in found if isinstance(result, str)]
     if len(faults) > 1:
         raise DamagedError(
             itemize(f"{len(faults)} files of {source.url} are damaged", faults[:_MOST_PROBLEMS])
         )
     if faults:
         raise DamagedError(faults[0])
+    return found.count(False)
 
 
-def _notices(source: Source) -> Iterator[str]:
+def _notices(source: Source, bare: int, files: int) -> Iterator[str]:
+    """`bare` of the `files` that hold tensors have no checksums."""
     catalogue = source.catalogue
-    if catalogue.format != FORMAT:
-        yield f"the {catalogue.format} format has no checksums, so only its structure was checked"
+    if catalogue.format != FORMAT and bare == files:
+        yield f"this {catalogue.format} checkpoint has no checksums, so only its structure was checked"
+    elif catalogue.format != FORMAT:
+        yield (
+            f"the {catalogue.format} format has no checksums of its own. Tensors match the CRC-32 from "
+            f"torch.save in {files - bare} of {files} files; of all else, only the structure was checked"
+        )
     if catalogue.partial:
         yield "this is one node's part of a checkpoint; verify the other nodes' parts too"
     for name, value in catalogue.values.items():
