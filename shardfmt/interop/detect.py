@@ -11,9 +11,11 @@ from shardfmt.storage import Listing, Location, Store, open_store
 
 _DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
 _DCP_METADATA = ".metadata"
-_INDEX = ".safetensors.index.json"
+_INDEXES = (".safetensors.index.json", ".bin.index.json")
+_NANOTRON_METADATA = "checkpoint_metadata.json"
+_LATEST = "latest.txt"
 # Each of these stands for its folder.
-_ENTRY_FILES = (MANIFEST, _DCP_METADATA, "checkpoint_metadata.json", "latest.txt")
+_ENTRY_FILES = (MANIFEST, _DCP_METADATA, _NANOTRON_METADATA, _LATEST)
 _TORCH_ENDINGS = (".pt", ".pth", ".bin", ".ckpt")
 _HEAD_BYTES = 16
 
@@ -58,7 +60,7 @@ def _latest(store: Store, listing: Listing) -> Store | None:
 
     if is_run(store, listing):
         return latest_checkpoint(store)
-    if "latest.txt" in listing.files:
+    if _LATEST in listing.files:
         from shardfmt.interop.nanotron import latest_step
 
         return latest_step(store)
@@ -66,7 +68,23 @@ def _latest(store: Store, listing: Listing) -> Store | None:
 
 
 def _is_weights(name: str) -> bool:
-    return name.endswith((".safetensors", _INDEX)) and not name.startswith(".")
+    """A trainer leaves other `.bin` files, such as its arguments, beside those of the model."""
+    is_bin = name.startswith("pytorch_model") and name.endswith(".bin")
+    return is_bin or (name.endswith((".safetensors", *_INDEXES)) and not name.startswith("."))
+
+
+def foreign_contents(listing: Listing) -> str | None:
+    """What a folder with this listing opens as, unless that is nothing or a shardfmt checkpoint."""
+    files = listing.files
+    if MANIFEST in files:
+        return None
+    marks = {
+        _LATEST: "a nanotron run",
+        _DCP_METADATA: "a DCP checkpoint",
+        _NANOTRON_METADATA: "a nanotron checkpoint",
+    }
+    weights = (f"the weights {name}" for name in files if _is_weights(name))
+    return next((kind for mark, kind in marks.items() if mark in files), None) or next(weights, None)
 
 
 def _open_folder(store: Store, listing: Listing) -> Source:
@@ -92,7 +110,7 @@ def _open_file(location: Store) -> Source:
         raise NotFoundError(f"{location.url()} holds no checkpoint: it does not exist, or is empty")
     if name in _ENTRY_FILES:
         return open_source(store)
-    if name.endswith(_INDEX):
+    if name.endswith(_INDEXES):
         from shardfmt.interop.hf import open_hf
 
         return open_hf(store, store.list(), name)

@@ -1,4 +1,4 @@
-"""Reads a Hugging Face folder: one safetensors file or several with an index, a config and a tokenizer."""
+"""Reads a Hugging Face folder: one file of weights or several with an index, a config and a tokenizer."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -12,32 +12,46 @@ from shardfmt.format.catalogue import Blob, Catalogue
 from shardfmt.format.strict_json import blame, brief, damaged, expect, field
 from shardfmt.format.typed import MAX_TYPED_BYTES, read_typed_json
 from shardfmt.interop.hf_config import COMPANION, CONFIG, HEAD, read_config, ties_head
-from shardfmt.interop.safetensors_files import add_entries, open_safetensors, refuse_pointer, weight_name
+from shardfmt.interop.safetensors_files import (
+    MODEL,
+    add_entries,
+    open_safetensors,
+    refuse_pointer,
+    weight_name,
+)
 from shardfmt.storage import Listing, Store
 
 HF = "hf"
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
 
-_SHARD = re.compile(r"(.+)-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
+_BIN_WEIGHTS = "pytorch_model.bin"  # what transformers wrote, with torch.save, before it used safetensors
+_SHARD = re.compile(r"(.+)-([0-9]{1,6})-of-([0-9]{1,6})\.(?:safetensors|bin)")
 _EMBEDDINGS = ("model.embed_tokens.weight", "transformer.wte.weight")
 _WITH_HEAD = ("ForCausalLM", "LMHeadModel")
+
+_Keys = Mapping[str, Collection[str]]  # of the tensors in each file
 
 
 def open_hf(store: Store, listing: Listing, index: str | None = None) -> Source:
     """`index` chooses among several models in one folder. One file with no config is plain safetensors."""
     visible = [name for name in listing.files if not name.startswith(".")]  # macOS leaves `._` twins
-    present = [name for name in visible if name.endswith(".safetensors")]
-    index = index or _choose_index(store, visible)
+    safe = any(
+        name.endswith((".safetensors", ".safetensors.index.json")) for name in ([index] if index else visible)
+    )
+    usual, ending = (WEIGHTS, ".safetensors") if safe else (_BIN_WEIGHTS, ".bin")
+    present = [name for name in visible if name.endswith(ending)]
+    index = index or _choose_index(store, visible, usual, ending)
     homes = None if index is None else _read_index(store, index, present)
-    files = _unindexed(store, present) if homes is None else sorted(set(homes.values()))
+    files = _unindexed(store, present, usual) if homes is None else sorted(set(homes.values()))
     others = [name for name in present if name not in files]
     _refuse_strays(store, files, others, index)
     for file in files:
         refuse_pointer(store, file, listing.files[file])
-    if index or CONFIG in visible or len(files) > 1:
+    if index or CONFIG in visible or len(files) > 1 or not safe:
         source = Source(store, Catalogue(HF, ""))
-        _add_files(source, {file: listing.files[file] for file in files}, homes)
+        sizes = {file: listing.files[file] for file in files}
+        _check_keys(store, _add_safetensors(source, sizes) if safe else _add_bins(source, files), homes)
     else:
         source = open_safetensors(store, files[0], listing.files[files[0]])
     catalogue = source.catalogue
@@ -48,10 +62,12 @@ def open_hf(store: Store, listing: Listing, index: str | None = None) -> Source:
     return source
 
 
-def _choose_index(store: Store, names: Collection[str]) -> str | None:
-    indexes = [name for name in names if name.endswith(".safetensors.index.json")]
-    if INDEX in indexes or WEIGHTS in names:
-        return INDEX if INDEX in indexes else None
+def _choose_index(store: Store, names: Collection[str], usual: str, ending: str) -> str | None:
+    indexes = [name for name in names if name.endswith(f"{ending}.index.json")]
+    if f"{usual}.index.json" in indexes:
+        return f"{usual}.index.json"
+    if usual in names:
+        return None
     if len(indexes) > 1:
         raise NotFoundError(f"{store.url()} holds several models; name one of {some(indexes)}")
     return next(iter(indexes), None)
@@ -70,10 +86,10 @@ def _read_index(store: Store, index: str, present: Collection[str]) -> dict[str,
     return homes
 
 
-def _unindexed(store: Store, present: list[str]) -> list[str]:
+def _unindexed(store: Store, present: list[str], usual: str) -> list[str]:
     """The files of a model that has no index. Numbered shards say themselves how many there must be."""
-    if WEIGHTS in present:
-        return [WEIGHTS]
+    if usual in present:
+        return [usual]
     shards = [found for name in present if (found := _SHARD.fullmatch(name))]
     if not shards and len(present) == 1:
         return present
@@ -99,25 +115,44 @@ def _refuse_strays(store: Store, files: list[str], others: list[str], index: str
 
 def _stem(file: str) -> str:
     shard = _SHARD.fullmatch(file)
-    return shard[1] if shard else file.removesuffix(".safetensors")
+    return shard[1] if shard else file.rpartition(".")[0]
 
 
-def _add_files(source: Source, sizes: Mapping[str, int], homes: Mapping[str, str] | None) -> None:
+def _add_safetensors(source: Source, sizes: Mapping[str, int]) -> _Keys:
     store, catalogue = source.store, source.catalogue
     read = partial(read_safetensors_header, store)
     headers = run_all(lambda file: read(file, sizes[file]), sizes, source.threads if store.remote else 1)
-    seen: set[str] = set()
     for file, (spans, metadata) in zip(sizes, headers, strict=True):
-        if foreign := [key for key in spans if key in seen or (homes and homes.get(key) != file)]:
-            fault = f"it holds {some(map(brief, foreign), 3)}, which belongs in another file or in none"
-            raise damaged(store.url(file), fault)
-        seen.update(spans)
         with blame(store.url(file)):
             add_entries(catalogue, file, spans, metadata)
+    catalogue.aliases = {name: to for name, to in catalogue.aliases.items() if name not in catalogue.tensors}
+    return {file: spans.keys() for file, (spans, _) in zip(sizes, headers, strict=True)}
+
+
+def _add_bins(source: Source, files: list[str]) -> _Keys:
+    from shardfmt.interop.pickles import MAPPINGS
+    from shardfmt.interop.torch_file import read_torch_file
+    from shardfmt.interop.trees import add_tree
+
+    trees = {file: read_torch_file(source.store, file) for file in files}
+    for file, tree in trees.items():
+        if type(tree) not in MAPPINGS or {*map(type, tree)} != {str}:
+            raise damaged(source.store.url(file), "it holds no state dict")
+    add_tree(source, {MODEL: {key: item for tree in trees.values() for key, item in tree.items()}})
+    return trees
+
+
+def _check_keys(store: Store, keys: _Keys, homes: Mapping[str, str] | None) -> None:
+    """Each tensor lies in one file, and where there is an index, in the file that it names."""
+    seen: set[str] = set()
+    for file, held in keys.items():
+        if foreign := [key for key in held if key in seen or (homes and homes.get(key) != file)]:
+            fault = f"it holds {some(map(brief, foreign), 3)}, which belongs in another file or in none"
+            raise damaged(store.url(file), fault)
+        seen.update(held)
     for key, file in (homes or {}).items():
         if key not in seen:
             raise damaged(store.url(file), f"it lacks {brief(key)}, which the index places in it")
-    catalogue.aliases = {name: to for name, to in catalogue.aliases.items() if name not in catalogue.tensors}
 
 
 def _tie_head(source: Source) -> None:

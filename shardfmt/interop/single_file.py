@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from shardfmt.engine.cast import cast_chunks
-from shardfmt.engine.job import Job, WriteReport, check_apart
+from shardfmt.engine.job import Job, WriteReport
 from shardfmt.engine.output import write_file
 from shardfmt.engine.source import Source
 from shardfmt.errors import UsageError, some
@@ -17,6 +17,7 @@ from shardfmt.format.limits import MAX_BLOB_BYTES
 from shardfmt.format.names import ancestors, is_under, unescape
 from shardfmt.format.optimizers import GROUPS, STATE, optimizer_roots
 from shardfmt.format.strict_json import Json
+from shardfmt.interop.destination import check_outside
 from shardfmt.interop.model_weights import Weights, find_weights
 from shardfmt.interop.pickles import MAPPINGS, Refused
 from shardfmt.interop.safetensors_files import INDEX_KEY, MODEL, WholeTensor, safetensors_chunks
@@ -86,7 +87,12 @@ def write_single_file(
     """
     if format not in _WRITERS:
         raise UsageError(f"a single file is of the format safetensors or torch, not {format!r}")
-    _check_apart(source, destination)
+    check_outside(source, destination)
+    if format == "torch" and destination.url().endswith(".safetensors"):
+        raise UsageError(
+            f"torch.load would take {destination.url()} for a safetensors file; end its name in .pt, or ask "
+            "for the format safetensors"
+        )
     catalogue, whole = source.catalogue, optimizer or extras
     optimizers = _optimizer_names(catalogue)
     weights = find_weights(source) if dtype or not whole else Weights({}, {})
@@ -106,14 +112,6 @@ def write_single_file(
     notices = [*catalogue.notices, *_notices(catalogue, names, optimizers, optimizer)]
     notices += weights.left_behind(catalogue, catalogue.names() if whole else names)
     return WriteReport(destination.url(), format, len(set(contents.tensors.values())), written, notices)
-
-
-def _check_apart(source: Source, destination: Store) -> None:
-    check_apart(source, destination)
-    folder, name = destination.split()
-    inside = f"{folder.resolved()}/".startswith(f"{source.store.resolved()}/")
-    if inside and source.catalogue.format not in _WRITERS and folder.size(name) is not None:
-        raise UsageError(f"{destination.url()} lies in the source, which is never changed; write elsewhere")
 
 
 def _optimizer_names(catalogue: Catalogue) -> set[str]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shardfmt.engine.cast import SERIAL_ELEMENTS, cast_values
 from shardfmt.engine.groups import Group
-from shardfmt.engine.job import WriteReport, check_apart, start_job
+from shardfmt.engine.job import WriteReport, start_job
 from shardfmt.engine.meter import ProgressCallback
 from shardfmt.engine.rewrite import OutputTensor, write_checkpoint
 from shardfmt.engine.source import Request, Source
@@ -19,6 +19,7 @@ from shardfmt.errors import MismatchError, UsageError, itemize, some
 from shardfmt.format.catalogue import Catalogue, TensorInfo, UnreadableValue, Value
 from shardfmt.format.dtypes import BY_CODE, DType
 from shardfmt.format.versions import FORMAT
+from shardfmt.interop.destination import check_hides_nothing, check_outside
 from shardfmt.interop.detect import open_source
 from shardfmt.interop.model_weights import Weights, find_weights
 from shardfmt.layout import Layout
@@ -66,8 +67,9 @@ def average(
         opened = [open_source(source) for source in sources]
         for source in opened:
             job.same_source(source)
-            check_apart(source, store)
+            check_outside(source, store)
             check_sizes(source)
+        check_hides_nothing(store)
         check_hints(opened[0])
         models = [find_weights(source) for source in opened]
         _check_alike([open_store(source).url() for source in sources], models)

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 from shardfmt.engine.budget import parse_size
 from shardfmt.engine.cast import floating_dtype
 from shardfmt.engine.groups import Group
-from shardfmt.engine.job import Job, WriteReport, check_apart, start_job
+from shardfmt.engine.job import Job, WriteReport, start_job
 from shardfmt.engine.meter import ProgressCallback
 from shardfmt.engine.output import write_folder
 from shardfmt.engine.source import Source
 from shardfmt.errors import UsageError
 from shardfmt.format.dtypes import DType
+from shardfmt.interop.destination import check_outside
 from shardfmt.interop.detect import open_source
 from shardfmt.interop.hf import HF
 from shardfmt.interop.hf_export import hf_folder
@@ -57,14 +58,16 @@ def export(
     target, file_bytes = None if dtype is None else floating_dtype(dtype), parse_size(max_file_size)
     if file_bytes < 1:
         raise UsageError(f"max_file_size must be positive, not {max_file_size!r}")
+    if kind != HF and isinstance(destination, str) and destination.endswith("/"):
+        raise UsageError(f"{destination} names a folder; name the file to write")
     store = open_store(destination)
     with start_job(
         "export", max_memory=max_memory, remote=store.remote, progress=progress, group=group
     ) as job:
         opened = open_source(source)
         job.same_source(opened)
-        check_apart(opened, store)
         if kind == HF:
+            check_outside(opened, store)
             return _export_hf(job, opened, store, target, file_bytes, overwrite)
         return write_single_file(
             job, opened, store, kind, optimizer=optimizer, dtype=target, overwrite=overwrite

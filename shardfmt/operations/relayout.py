@@ -1,10 +1,10 @@
 """Replays a checkpoint's stored rules at new sizes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from shardfmt.errors import UsageError, some
-from shardfmt.format.catalogue import Catalogue, TensorInfo
+from shardfmt.format.catalogue import Catalogue
 from shardfmt.format.optimizers import optimizer_states, state_parameters
 from shardfmt.layout import Axes, Flat, Hint, Mesh, Rule
 from shardfmt.layout.layout import is_whole
@@ -30,10 +30,13 @@ def resized_mesh(catalogue: Catalogue, sizes: Mapping[str, int], zero: int | Non
             and not free
             and (axis == "tp" or axis not in known)
         ):
+            axes = describe_axes(tuple(known.items()))
+            other_way = (
+                f", or name an axis of the checkpoint's mesh ({axes}) as in --mesh AXIS=N" if known else ""
+            )
             raise UsageError(
                 f"no tensor has a rule for the axis {axis!r}, so there is no way to know how to split by it. "
-                f"The checkpoint's mesh is ({describe_axes(tuple(known.items()))}); name one of its axes, or "
-                "give the rules in a plan file"
+                f"Give the rules in a plan file{other_way}"
             )
     elsewhere = {name for hint in hints for name, _ in hint.axes if catalogue.mesh and name not in known}
     asked = {**({"dp": known.get("dp", 1)} if zero == 1 else {}), **sizes}
@@ -52,10 +55,7 @@ def new_hints(
     """For each tensor, the mesh and the rules to write it by."""
     old = dict(catalogue.mesh)
     resized = any(size != old.get(axis, 1) for axis, size in sizes.items() if axis != "pp")
-    unknown = [
-        name for name, tensor in catalogue.tensors.items() if tensor.hint is None and not _unsplit(tensor)
-    ]
-    if unknown and resized:
+    if resized and (unknown := _without_rule(catalogue)):
         raise UsageError(
             f"{some(unknown, 3)}: stored in shards, with no record of the rule that made them, so the rule "
             "for the new size cannot be known. Give it in a plan file, or load the checkpoint in the trainer"
@@ -71,8 +71,25 @@ def new_hints(
     return hints
 
 
-def _unsplit(tensor: TensorInfo) -> bool:
-    return all(is_whole(piece.layout) for piece in tensor.pieces)
+def _without_rule(catalogue: Catalogue) -> list[str]:
+    """The tensors that are stored in shards, with no record of how those were made."""
+    return [
+        name
+        for name, tensor in catalogue.tensors.items()
+        if tensor.hint is None and not all(is_whole(piece.layout) for piece in tensor.pieces)
+    ]
+
+
+def relayout_notices(catalogue: Catalogue, hints: Mapping[str, Hint], zero: int | None) -> Iterator[str]:
+    """Where the output is divided less than its user may think."""
+    if joined := _without_rule(catalogue):
+        yield f"{some(joined, 3)}: stored in shards with no record of their rule, so now joined"
+    if zero == 1 and not any(
+        rule.axis == "dp" and dict(hints[name].axes)["dp"] > 1
+        for name in state_parameters(catalogue)
+        for rule in hints[name].rules
+    ):
+        yield "ZeRO-1 divides nothing here: it needs a dp above 1, and optimizer state with parameter names"
 
 
 def _with_zero(rules: tuple[Rule, ...], zero: int | None, mesh: Axes) -> tuple[Rule, ...]:

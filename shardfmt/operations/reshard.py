@@ -5,17 +5,18 @@ from collections.abc import Mapping
 from functools import partial
 
 from shardfmt.engine.groups import Group
-from shardfmt.engine.job import Job, WriteReport, check_apart, start_job
+from shardfmt.engine.job import Job, WriteReport, start_job
 from shardfmt.engine.meter import ProgressCallback
 from shardfmt.engine.rewrite import OutputTensor, write_checkpoint
 from shardfmt.engine.source import Source
 from shardfmt.errors import UsageError
 from shardfmt.format.catalogue import UnreadableValue
 from shardfmt.format.versions import FORMAT
+from shardfmt.interop.destination import check_hides_nothing, check_outside
 from shardfmt.interop.detect import open_source
 from shardfmt.interop.plan import apply_plan
 from shardfmt.layout import Mesh
-from shardfmt.operations.relayout import new_hints, resized_mesh, stages
+from shardfmt.operations.relayout import new_hints, relayout_notices, resized_mesh, stages
 from shardfmt.operations.verify import check_hints, check_sizes
 from shardfmt.storage import Location, Store, open_store
 
@@ -66,7 +67,7 @@ def reshard(
     ) as job:
         opened = open_source(source)
         job.same_source(opened)
-        check_apart(opened, store)
+        check_outside(opened, store)
         check_sizes(opened)
         check_hints(opened)
         opened = apply_plan(opened, plan)
@@ -92,6 +93,7 @@ def _sizes(named: Mapping[str, int | None], mesh: Mapping[str, int]) -> dict[str
 def _write_shardfmt(
     job: Job, source: Source, store: Store, sizes: Mapping[str, int], zero: int | None, overwrite: bool
 ) -> WriteReport:
+    check_hides_nothing(store)
     catalogue = source.catalogue
     mesh = resized_mesh(catalogue, sizes, zero)
     hints = new_hints(catalogue, mesh, sizes, zero)
@@ -113,4 +115,5 @@ def _write_shardfmt(
         for name, value in catalogue.values.items()
         if isinstance(value, UnreadableValue)
     ]
-    return WriteReport(store.url(), FORMAT, len(tensors), written, [*catalogue.notices, *unread])
+    notices = [*catalogue.notices, *unread, *relayout_notices(catalogue, hints, zero)]
+    return WriteReport(store.url(), FORMAT, len(tensors), written, notices)

@@ -62,7 +62,7 @@ def test_dcp_and_torch_files_are_told_apart(tmp_path):
         ("notes.txt", "absent", "does not exist"),
         ("notes.txt", "", r"it has notes\.txt"),
         ("notes.txt", "notes.txt", "neither a safetensors file nor"),
-        ("pytorch_model.bin", "", "name that file"),
+        ("model.pt", "", "name that file"),
         ("__0_0.distcp", "", r"no \.metadata"),
     ],
 )

@@ -136,3 +136,13 @@ def test_ranks_divide_the_work(source, tmp_path):
     (first, report), (second, same) = run_ranks(2, work)
     assert first and second and report == same and report.bytes_read > first + second
     assert sf.diff(source, tmp_path).equal
+
+
+def test_notices_tell_when_zero_divides_nothing(tmp_path):
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    sf.save({"model": model, "optimizer": optimizer}, tmp_path / "a")
+    assert "divides nothing" in sf.reshard(tmp_path / "a", tmp_path / "b", zero=1).notices[0]
+    assert sf.reshard(tmp_path / "a", tmp_path / "c", zero=1, dp=2).notices == []
