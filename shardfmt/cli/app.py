@@ -4,6 +4,7 @@ import io
 import signal
 import sys
 import warnings
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -68,7 +69,9 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def main() -> None:
     warnings.showwarning = _show_warning
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so unfinished output is removed
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that unfinished output is removed
+        if signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -76,5 +79,6 @@ def main() -> None:
     except errors.CheckpointError as error:
         print(f"error: {error}", file=sys.stderr)
         if "--json" in sys.argv:
-            print_json({"error": type(error).__name__, "message": str(error)})
+            with suppress(SystemExit, errors.StorageError):  # the first error decides the exit code
+                print_json({"error": type(error).__name__, "message": str(error)})
         sys.exit(next(code for kind, code in EXIT_CODES.items() if isinstance(error, kind)))

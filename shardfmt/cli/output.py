@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import os
+import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardfmt.errors import printable
+from shardfmt.errors import StorageError, printable
 
 if TYPE_CHECKING:
     from shardfmt.engine.meter import Progress, ProgressCallback
@@ -23,8 +25,19 @@ def clean(text: object) -> str:
     return line if line.isprintable() else printable(line).replace("\n", "\\n")
 
 
+def emit(text: str) -> None:
+    """Print harmless text. Left to typer, a closed pipe would exit with the code of a difference."""
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits
+        if isinstance(error, BrokenPipeError):
+            sys.exit(128 + signal.SIGPIPE)
+        raise StorageError(f"cannot write to standard output: {error.strerror}") from None
+
+
 def say(line: object = "") -> None:
-    print(clean(line))
+    emit(clean(line))
 
 
 def notify(notices: Iterable[object], kind: str = "note") -> None:
@@ -38,14 +51,14 @@ def print_json(result: Any) -> None:
         if dataclasses.is_dataclass(result) and not isinstance(result, type)
         else result
     )
-    print(json.dumps(record, indent=2, allow_nan=False))
+    emit(json.dumps(record, indent=2, allow_nan=False))
 
 
 def print_table(rows: Sequence[Sequence[object]], indent: str = "") -> None:
     cells = [[clean(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        print(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        emit(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
 def size_text(nbytes: float) -> str:

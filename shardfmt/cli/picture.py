@@ -3,15 +3,17 @@
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import typer
 
 _WIDTH = 56
-_MOST_ROWS = 32
+_MOST_ROWS = 24
 _MOST_CELLS = 16
+_END_CELLS, _END_WIDTH = 3, 5
 _COLOURS = ("cyan", "yellow", "green", "magenta", "blue", "red")
 
+T = TypeVar("T")
 _Cell = tuple[int, int, int]  # start, stop, and the holder's number
 
 
@@ -32,26 +34,39 @@ def draw(shape: Sequence[int], placement: Sequence[dict[str, Any]]) -> Iterator[
     ]
     edges = sorted({edge for box, _ in visible for edge in box[down]})
     bands = list(itertools.pairwise(edges))
-    labels = [f"{start}:{stop}" if not padding else "" for start, stop in bands[:_MOST_ROWS]]
+    hidden = len(bands) - _MOST_ROWS
+    bands = _ends(bands, _MOST_ROWS)
+    labels = [f"{start}:{stop}" if not padding else "" for start, stop in bands]
     margin = max(map(len, labels), default=0)
     axes = f"dimension {down} down, {across} across; " if len(shape) > 2 else ""
     yield f"{'':{margin}}  {axes}{'the rank that stores' if ranked else 'the piece that holds'} each part"
-    for label, (start, stop) in zip(labels, bands, strict=False):
+    for index, (label, (start, stop)) in enumerate(zip(labels, bands, strict=True)):
+        if hidden > 0 and index == _MOST_ROWS // 2:
+            yield f"{'':{margin}}  ... {hidden} more bands"
         cells = sorted(
             (box[across][0], box[across][1], holder)
             for box, holder in visible
             if box[down][0] <= start and stop <= box[down][1]
         )
         yield f"{label:>{margin}} {_row(cells, sizes[across])}"
-    if len(bands) > _MOST_ROWS:
-        yield f"{'':{margin}}  and {len(bands) - _MOST_ROWS} more bands"
     yield f"{'':{margin}} 0{sizes[across]:>{_WIDTH}}"
 
 
+def _ends(items: Sequence[T], most: int) -> list[T]:
+    return [*items[: most // 2], *items[-most // 2 :]] if len(items) > most else list(items)
+
+
 def _row(cells: Sequence[_Cell], size: int) -> str:
-    parts = []
-    for start, stop, holder in cells[:_MOST_CELLS]:
-        text = str(holder).center(stop * _WIDTH // size - start * _WIDTH // size - 1)
-        colour = _COLOURS[holder % len(_COLOURS)]
-        parts.append(typer.style(text, fg="black", bg=colour) if sys.stdout.isatty() else text)
-    return f"|{'|'.join(parts)}|{' ...' * (len(cells) > _MOST_CELLS)}"
+    """To scale, unless there are too many cells. Then the first and the last few stand for all."""
+    if len(cells) <= _MOST_CELLS:
+        parts = [_cell(holder, b * _WIDTH // size - a * _WIDTH // size - 1) for a, b, holder in cells]
+        return f"|{'|'.join(parts)}|"
+    ends = [holder for *_, holder in _ends(cells, 2 * _END_CELLS)]
+    parts = [_cell(holder, _END_WIDTH) for holder in ends]
+    middle = f"{len(cells) - len(ends)} more".center(_WIDTH - len(ends) * (_END_WIDTH + 1) - 1)
+    return f"|{'|'.join([*parts[:_END_CELLS], middle, *parts[_END_CELLS:]])}|"
+
+
+def _cell(holder: int, width: int) -> str:
+    text, colour = str(holder).center(width), _COLOURS[holder % len(_COLOURS)]
+    return typer.style(text, fg="black", bg=colour) if sys.stdout.isatty() else text

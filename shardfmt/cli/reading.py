@@ -9,7 +9,17 @@ from typing import Annotated, Any
 import typer
 
 from shardfmt.cli.launch import Distributed, launched
-from shardfmt.cli.output import AsJson, counted, notify, print_json, print_table, progress_bar, say, size_text
+from shardfmt.cli.output import (
+    AsJson,
+    counted,
+    emit,
+    notify,
+    print_json,
+    print_table,
+    progress_bar,
+    say,
+    size_text,
+)
 from shardfmt.cli.picture import draw
 
 Source = Annotated[
@@ -18,8 +28,10 @@ Source = Annotated[
 MaxMemory = Annotated[str | None, typer.Option(metavar="SIZE", help="A cap on buffers. [default: 128MiB]")]
 
 DIFFERENT = 1
-_UNFOLDED = 40  # with more tensors than this, those that differ only in a number share a line
+_UNFOLDED = 40  # with more tensors than this, those that are alike share a line
 _VALUE_WIDTH = 80
+_NUMBER = re.compile(r"(?<=[./])\d+(?=[./]|$)")
+_STATE = re.compile(r"(.*/state/[^/]+/)([^/]+)")
 
 
 def inspect(
@@ -45,8 +57,8 @@ def _print_pictures(tensors: dict[str, Any]) -> None:
     for name, tensor in tensors.items():
         say(f"{name}  {tensor['dtype']} {tuple(tensor['shape'])}  {_division(tensor)}")
         for line in draw(tensor["shape"], tensor["placement"]) if tensor["placement"] else ():
-            print(f"  {line}")
-        print()
+            emit(f"  {line}")
+        say()
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
@@ -59,25 +71,35 @@ def _print_summary(summary: dict[str, Any]) -> None:
         counted(len(tensors), "tensor"),
     ]
     say("; ".join([*filter(None, facts), size_text(summary["bytes"])]))
-    rows = Counter(
-        (_folded(name, len(tensors)), tensor["dtype"], tuple(tensor["shape"]), _division(tensor))
-        for name, tensor in tensors.items()
-    )
     sections: list[list[tuple[object, ...]]] = [
-        [(f"{name} (x{count})" if count > 1 else name, *rest) for (name, *rest), count in rows.items()],
+        _tensor_rows(tensors),
         [(alias, f"tied to {target}") for alias, target in summary["aliases"].items()],
         [(name, _value_text(value)) for name, value in summary["values"].items()],
         [("metadata", _value_text({"value": summary["metadata"]}))] if summary["metadata"] else [],
         [(name, "attached file") for name in summary["attachments"]],
     ]
     for section in filter(None, sections):
-        print()
+        say()
         print_table(section)
     notify(summary["notices"])
 
 
-def _folded(name: str, tensors: int) -> str:
-    return re.sub(r"(?<=[./])\d+(?=[./]|$)", "*", name) if tensors > _UNFOLDED else name
+def _tensor_rows(tensors: dict[str, Any]) -> list[tuple[object, ...]]:
+    """In a large checkpoint, layers share a line, and so do the kinds of a parameter's optimizer state."""
+    fold = len(tensors) > _UNFOLDED
+    counts = Counter(
+        (_NUMBER.sub("*", name) if fold else name, tensor["dtype"], tuple(tensor["shape"]), _division(tensor))
+        for name, tensor in tensors.items()
+    )
+    lines: dict[tuple[Any, ...], list[str]] = {}
+    for (name, *facts), count in counts.items():
+        state = _STATE.fullmatch(name) if fold else None
+        stem, kind = state.groups() if state else (name, "")
+        lines.setdefault((stem, count, *facts), []).append(kind)
+    return [
+        (stem + (f"{{{','.join(kinds)}}}" if kinds[1:] else kinds[0]) + f" (x{count})" * (count > 1), *facts)
+        for (stem, count, *facts), kinds in lines.items()
+    ]
 
 
 def _division(tensor: dict[str, Any]) -> str:
@@ -101,8 +123,21 @@ def _value_text(value: dict[str, Any]) -> str:
         )
     if "value" not in value:
         return f"in {value['file']}" if "file" in value else f"unreadable: {value['unreadable']}"
-    text = json.dumps(value["value"])
+    text = json.dumps(_untagged(value["value"]))
     return text if len(text) <= _VALUE_WIDTH else f"{text[: _VALUE_WIDTH - 3]}..."
+
+
+def _untagged(tree: Any) -> Any:
+    """A value without the tags that say which container it is, and with group settings ahead of names."""
+    if isinstance(tree, list):
+        return list(map(_untagged, tree))
+    if not isinstance(tree, dict):
+        return tree
+    if isinstance(groups := tree.get("$per_group"), list):
+        return [_untagged(group.get("value") if isinstance(group, dict) else group) for group in groups]
+    if len(tree) == 1 and tree.keys() <= {"$tuple", "$set", "$size", "$progress", "$path", "$float"}:
+        return _untagged(*tree.values())
+    return {key: _untagged(item) for key, item in tree.items()}
 
 
 def verify(
@@ -116,7 +151,9 @@ def verify(
     if launch.reports and as_json:
         print_json(report)
     elif launch.reports:
-        verdict = "every checksum holds" if report.checksums else "no checksums, but the structure is sound"
+        verdict = (
+            "every checksum holds" if report.checksums else "no checksums of its own, and no fault found"
+        )
         say(
             f"{report.path}: {verdict} ({counted(report.tensors, 'tensor')}, {counted(report.files, 'file')})"
         )
@@ -132,7 +169,10 @@ def diff(
     max_memory: MaxMemory = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare two checkpoints by value, whatever their layouts and formats. Exits with 1 if they differ."""
+    """Compare two checkpoints by value.
+
+    Their layouts and formats do not matter. Exits with 1 if they differ.
+    """
     from shardfmt.operations.diff import diff
 
     with progress_bar() as progress:

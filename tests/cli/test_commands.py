@@ -112,7 +112,7 @@ def test_names_never_drive_the_terminal(source, tmp_path):
         shardfmt("inspect", tmp_path, "--tensor", "*"),
         shardfmt("inspect", tmp_path, "--json"),
         shardfmt("diff", tmp_path, source, code=1),
-        shardfmt("reshard", tmp_path, tmp_path / "x", "--tp", "2", code=2),
+        shardfmt("reshard", tmp_path, f"{tmp_path}-tp2", "--tp", "2", code=2),
     ]
     for result in results:
         text = result.stdout + result.stderr
@@ -176,3 +176,33 @@ def test_two_launchers_as_two_nodes_give_what_one_process_gives(source, tmp_path
         }
 
     assert contents(tmp_path / "one") == contents(tmp_path / "two") and len(contents(tmp_path / "two")) > 8
+
+
+def test_output_that_cannot_be_written_is_no_difference(source):
+    reader, closed = os.pipe()
+    os.close(reader)
+    with open("/dev/full", "w") as full:
+        cases = [(closed, source, 141), (full, source, 8), (closed, source / "absent", 3)]
+        for output, second, code in cases:
+            command = [sys.executable, "-m", "shardfmt", "diff", source, second, "--json"]
+            finished = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, text=True)
+            assert finished.returncode == code and "Error" not in finished.stderr, finished.stderr
+    os.close(closed)
+
+
+def test_a_large_model_on_a_large_mesh_stays_readable(tmp_path):
+    model = torch.nn.Sequential(*(torch.nn.Linear(40, 40, bias=False) for _ in range(11)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(40)).sum().backward()
+    optimizer.step()
+    sf.save({"model": model, "optimizer": optimizer}, tmp_path / "whole")
+    summary = shardfmt("inspect", tmp_path / "whole").stdout
+    assert "optimizer/state/*.weight/{exp_avg,exp_avg_sq} (x11)" in summary
+    assert '[{"lr": 0.001, "betas": [0.9, 0.999]' in summary
+
+    sf.save({"w": torch.ones(30, 20)}, tmp_path / "w")
+    (tmp_path / "plan").write_text('"w" = [{ axis = "dp", dim = 0 }, { dim = 1 }]')
+    sf.reshard(tmp_path / "w", tmp_path / "wide", dp=30, tp=20, plan=tmp_path / "plan")
+    lines = shardfmt("inspect", tmp_path / "wide", "--tensor", "w").stdout.strip().splitlines()
+    assert "... 6 more bands" in lines[14]
+    assert " ".join(lines[-2].replace("|", " ").split()) == "29:30 580 581 582 14 more 597 598 599"
