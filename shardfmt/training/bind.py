@@ -19,7 +19,8 @@ from shardfmt.training.group_values import Regrouper
 from shardfmt.training.held import Held
 from shardfmt.training.modules import is_extra
 from shardfmt.training.optimizers import Views
-from shardfmt.training.per_rank import Position, own_item, poured, restore
+from shardfmt.training.per_rank import Position, own_item, refusal, restore
+from shardfmt.training.pour import is_placeholder, poured
 from shardfmt.training.random_state import RandomState
 from shardfmt.training.tree import Branch, Module, Node, Optimizer, Stateful, StateTree, Value, child_name
 from shardfmt.training.wants import ABSENT, Wants
@@ -32,6 +33,7 @@ Put = Callable[[Any], None]
 class Binder:
     """A node is `elastic` inside an object with `load_state_dict`: it takes the form that was saved."""
 
+    @torch.inference_mode(False)  # or the trainer could not update the tensors that are made here
     def __init__(self, tree: StateTree, wants: Wants, position: Position, on_mesh_change: MeshChange) -> None:
         self._wants, self._saved = wants, wants.saved
         self._views = Views(tree)
@@ -51,6 +53,7 @@ class Binder:
         """What elastic nodes have no place for yet, and would take unless it is another stage's."""
         return {self._saved.identity(leaf) for name, *_ in self._spares for leaf in self._saved.leaves(name)}
 
+    @torch.inference_mode(False)
     def grant(self, taken: set[str]) -> None:
         """`taken` is what other ranks have a place for."""
         for name, put, regrouper in self._spares:
@@ -74,7 +77,7 @@ class Binder:
         elif isinstance(node, Value):
             self._value(node.value, name, put)
         elif isinstance(node, Branch):
-            (self._elastic if elastic or node.elastic else self._rigid)(node, name, put)
+            self._branch(node, name, put, elastic)
         elif isinstance(node, Module):
             self._module(node)
         elif isinstance(node, Stateful):
@@ -89,16 +92,25 @@ class Binder:
     def _tensor(self, held: Held, name: str, put: Put, elastic: bool) -> None:
         if not self._wants.selected(name):
             return
-        if elastic and type(held.original) is torch.Tensor and not held.split:
-            tensor = self._saved.tensor(name)
-            if any(self._saved.leaves(name)) if tensor is None else tensor.shape != held.layout.shape:
-                self._value(held.original, name, put)
-                return
-        self._wants.tensor([name] if held.tied_to is None else [name, held.tied_to], held)
+        if elastic and type(held.original) is torch.Tensor and not held.split and self._outgrown(held, name):
+            self._value(held.original, name, put)
+        else:
+            self._wants.tensor([name] if held.tied_to is None else [name, held.tied_to], held)
+
+    def _outgrown(self, held: Held, name: str) -> bool:
+        """Whether what was saved needs a new object, as after `self.low = self.high = torch.zeros(0)`."""
+        if (tensor := self._saved.tensor(name)) is None:
+            return any(self._saved.leaves(name))
+        twin = self._wants.twin(name, held)
+        shared = twin is not None and twin.held.original is held.original and twin.tensor is not tensor
+        return shared or is_placeholder(held.tensor, tensor.shape, tensor.dtype.floating)
 
     def _value(self, current: Any, name: str, put: Put) -> None:
-        if isinstance(current, Mapping) and not current and self._saved.children(name):
-            self._elastic(Branch(current, {}), name, put)
+        parts = set(self._saved.children(name)) if isinstance(current, Mapping) else ()
+        if parts and not (current and all(map(self._saved.wanted, self._saved.leaves(name)))):
+            # Key by key, so as to leave out what is another stage's, and to keep what a filter protects.
+            children: dict[Any, Node] = {k: Value(v) for k, v in current.items() if escape(str(k)) in parts}
+            self._elastic(Branch(current, children), name, put)
             return
         saved = self._wants.whole(name)
         if saved is ABSENT:
@@ -111,7 +123,16 @@ class Binder:
         else:
             if self._regrouper is not None:
                 saved = self._regrouper.convert(name, saved, current)
-            self._later(lambda: put(poured(saved, current)))
+            self._wants.check_casts(name, saved, current)
+            self._later(lambda: put(poured(saved, current, self._wants.claim)))
+
+    def _branch(self, node: Branch, name: str, put: Put, elastic: bool) -> None:
+        if name in self._saved.stored and (elastic or _holds_values(node)):
+            self._value(node.container, name, put)
+        elif elastic or node.elastic:
+            self._elastic(node, name, put)
+        else:
+            self._rigid(node, name, put)
 
     def _rigid(self, node: Branch, name: str, put: Put) -> None:
         items = list(node.container) if type(node.container) is tuple else node.container
@@ -122,10 +143,9 @@ class Binder:
             self._later(lambda: put(tuple(items)))
 
     def _elastic(self, node: Branch, name: str, put: Put) -> None:
-        if name in self._saved.stored:
-            self._value(node.container, name, put)
-            return
         parts, mapping = set(self._saved.children(name)), isinstance(node.container, Mapping)
+        if not mapping and not all(part.isdecimal() for part in parts):
+            self._wants.problem(name, "the state has a list here, but the checkpoint has a dict")
         items: dict[Any, Any] = {}
         for key, child in node.children.items():
             if mapping or not parts or str(key) in parts:  # a list may have been shorter
@@ -151,7 +171,11 @@ class Binder:
         for state, nodes in node.parts:
             before = self._progress()
             for key, (name, child) in nodes.items():
-                own = isinstance(child, Held) and not is_extra(key)
+                own = (
+                    isinstance(child, Held)
+                    and not is_extra(key)
+                    and id(child.original) not in state.resizable
+                )
                 self._bind(child, name, partial(state.state_dict.__setitem__, key), not own)
             if self._progress() != before and state.needs_loading:
                 self._later(state.module.load_state_dict, state.state_dict)
@@ -163,11 +187,11 @@ class Binder:
         before, outer = self._progress(), self._regrouper
         if hasattr(node.owner, "optimizer"):
             self._regrouper = Regrouper(self._wants, self._views.behind(node.owner, name))
-        state = [node.state.original if isinstance(node.state, Held) else ABSENT]
+        state = [node.state_dict]
         self._bind(node.state, name, partial(state.__setitem__, 0), True)
         self._regrouper = outer
         if self._progress() != before:
-            self._later(lambda: state[0] is ABSENT or node.owner.load_state_dict(state[0]))
+            self._later(lambda: node.owner.load_state_dict(state[0]))
 
     def _per_rank(self, wrapper: PerRank, name: str) -> None:
         saved, wants = self._saved.value(name), self._wants
@@ -182,9 +206,13 @@ class Binder:
             return self._mesh_changed(wrapper, name, saved, needed)
         if item is None:
             return wants.missing(name)
+        value = wants.source.decode(item, name)
+        if reason := refusal(wrapper, value):
+            return wants.problem(name, reason)
+        wants.check_casts(name, value, wrapper.value)
         # The global generators come last, since loading other state may draw from them.
         actions = self._last if isinstance(wrapper, RandomState) else wants.actions
-        return actions.append(partial(restore, wrapper, wants.source.decode(item, name)))
+        return actions.append(partial(restore, wrapper, value, wants.claim))
 
     def _mesh_changed(self, wrapper: PerRank, name: str, saved: PerRankValue, needed: Axes) -> None:
         if self._on_mesh_change == "error":
@@ -205,6 +233,13 @@ class Binder:
         for where, difference in _differences(name, saved, wrapper.value):
             self._wants.problem(where, difference)
         return None
+
+
+def _holds_values(node: Node) -> bool:
+    """Whether it would be one value, if its lists of tensors were smaller."""
+    if isinstance(node, Branch):
+        return node.elastic or all(map(_holds_values, node.children.values()))
+    return isinstance(node, Value)
 
 
 def _differences(name: str, saved: Any, current: Any) -> Iterator[tuple[str, str]]:

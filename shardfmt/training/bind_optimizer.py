@@ -8,14 +8,24 @@ from typing import Any
 import torch
 
 from shardfmt.format.catalogue import TensorInfo
+from shardfmt.format.limits import MAX_INTEGER
 from shardfmt.format.names import escape, unescape
-from shardfmt.format.optimizers import EXTRA, GROUPS, MASTER, STATE
+from shardfmt.format.optimizers import GROUPS, MASTER, STATE
 from shardfmt.layout.layout import whole_layout
 from shardfmt.training import local_state
 from shardfmt.training.group_values import SavedNames, group_value
 from shardfmt.training.held import Held, local_tensor, stored_dtype
-from shardfmt.training.optimizers import Group, OptimizerView, Parameter, is_counter, settings_of
-from shardfmt.training.per_rank import Position, poured
+from shardfmt.training.optimizers import (
+    FACTORS,
+    Group,
+    OptimizerView,
+    Parameter,
+    inner_optimizers,
+    is_counter,
+    settings_of,
+)
+from shardfmt.training.per_rank import Position
+from shardfmt.training.pour import Claim, poured
 from shardfmt.training.saved_optimizer import SavedOptimizer
 from shardfmt.training.wants import ABSENT, Wants
 
@@ -37,10 +47,9 @@ class _OptimizerBinder:
         self._stock = type(view.optimizer).__module__.startswith("torch.optim")
         self._master_in_state = self._old.master_in_state and not self._stock
         self._weights = {id(fill.held.original): fill.tensor for fill in wants.fills}
-        self._filled_settings: set[int] = set()
 
     def bind(self) -> None:
-        if (extra := self._wants.whole(f"{self._name}/{EXTRA}")) is not ABSENT:
+        if (extra := self._old.read_extra()) is not ABSENT:
             self._wants.actions.append(partial(_set_extra, self._view, extra))
         for group in self._view.groups:
             if self._old.settings is not None:
@@ -59,7 +68,10 @@ class _OptimizerBinder:
             self._wants.problem(self._name, f"saved by another kind of optimizer, which {kinds}")
         self._wants.notes["defaults"] += [f"{name}/{key}" for key in current if key not in saved]
         for target in group.settings:
-            self._wants.actions.append(partial(_set_settings, target, saved, self._filled_settings))
+            self._wants.check_casts(name, saved, target)
+            self._wants.actions.append(
+                partial(_set_settings, target, copy.deepcopy(saved), self._wants.claim)
+            )
 
     def _bind_parameter(self, parameter: Parameter, group: Group) -> None:
         names = self._names.of(parameter, self._old.parameters)
@@ -124,7 +136,7 @@ class _OptimizerBinder:
             if (tensor := self._saved.tensor(names[0])) is None:
                 item = self._value(stepped, key, names)
             else:
-                item = self._tensor(stepped, group, key, tensor, names)
+                item = self._tensor(parameter, stepped, group, key, tensor, names)
             if item is not ABSENT:
                 state[key] = item
         return state
@@ -133,20 +145,34 @@ class _OptimizerBinder:
         for name in names:
             self._saved.used.update(map(self._saved.identity, self._saved.leaves(name)))
         value = self._wants.whole(names[0])
-        if self._stock and key == "step" and type(value) in (int, float):
+        counts_in_tensor = self._stock and not isinstance(self._view.optimizer, torch.optim.SparseAdam)
+        if counts_in_tensor and key == "step" and type(value) in (int, float):
+            if abs(value) > MAX_INTEGER:
+                raise self._wants.malformed(names[0])
             return torch.tensor(float(value), dtype=torch.float32, device="cpu")
         if stepped.split and local_state.holds_tensors(value):
             self._old.refuse_reshard(names[0], "where that parameter is whole")
         # Tensors that have names of their own are not filled yet, and must stay where they are.
         return local_state.on_device(value, stepped.tensor.device) if self._saved.value(names[0]) else value
 
-    def _tensor(self, stepped: Held, group: Group, key: str, tensor: TensorInfo, names: list[str]) -> Any:
+    def _tensor(
+        self,
+        parameter: Parameter,
+        stepped: Held,
+        group: Group,
+        key: str,
+        tensor: TensorInfo,
+        names: list[str],
+    ) -> Any:
         """The tensor to fill: the one that the optimizer has, if it is of the right form, or a new one."""
         elementwise = tensor.shape == stepped.layout.unsharded_shape and not is_counter(key, tensor.shape)
-        if not elementwise and tensor.shape and key != "step" and stepped.split:
-            self._saved.use(names[0])
-            self._old.refuse_reshard(names[0], "where that parameter is whole")
-            return ABSENT
+        if not elementwise and tensor.shape and key != "step":
+            # As elementwise state, it is refused for its shape.
+            elementwise = self._was_elementwise(parameter, key, tensor)
+            if not elementwise and stepped.split:
+                self._saved.use(names[0])
+                self._old.refuse_reshard(names[0], "where that parameter is whole")
+                return ABSENT
         layout = stepped.layout if elementwise else whole_layout(tensor.shape)
         target = self._view.state.get(stepped.original, {}).get(key)
         if not isinstance(target, torch.Tensor) or local_tensor(target).shape != layout.shape:
@@ -157,6 +183,16 @@ class _OptimizerBinder:
         local = local_tensor(target)
         self._wants.tensor(names, Held(local, layout, stored_dtype(local.dtype), target))
         return target
+
+    def _was_elementwise(self, parameter: Parameter, key: str, tensor: TensorInfo) -> bool:
+        """Whether state of another shape belonged to a weight of that shape, such as a replaced head."""
+        if key in FACTORS:
+            return False
+        if self._stock:
+            return not isinstance(self._view.optimizer, torch.optim.LBFGS)
+        names = parameter.weight.names if parameter.weight else []
+        weights = [self._saved.tensor(f"{parent}/{short}" if parent else short) for parent, short in names]
+        return any(weight and weight.shape == tensor.shape for weight in weights)
 
     def _dtype(self, stepped: Held, tensor: TensorInfo) -> torch.dtype:
         """torch's own optimizers need state in the parameter's dtype, but it is rounded only on request."""
@@ -177,20 +213,15 @@ def _new_whole(stepped: Held, settings: Mapping[str, Any], key: str, tensor: Ten
     return local_state.on_mesh(stepped, local, tensor.shape, replicated if tensor.shape else None)
 
 
-def _set_settings(target: dict[str, Any], saved: Mapping[str, Any], filled: set[int]) -> None:
+def _set_settings(target: dict[str, Any], saved: Mapping[str, Any], claim: Claim) -> None:
     for key, value in saved.items():
         if key in _KERNEL_SETTINGS and key in target:
             continue
         current: Any = target.get(key)
-        value = copy.deepcopy(value)
         if isinstance(current, torch.Tensor) and type(value) is float:
             value = torch.full_like(current, value)
         # Groups may share one tensor as their rate. They go on doing so only if their rates are equal.
-        tensors = isinstance(current, torch.Tensor) and isinstance(value, torch.Tensor)
-        if tensors and current.tolist() == value.tolist():
-            filled.add(current.data_ptr())
-        else:
-            target[key] = poured(value, current, filled)
+        target[key] = poured(value, current, claim)
 
 
 def _set_state(view: OptimizerView, key: torch.Tensor, state: dict[str, Any]) -> None:
@@ -202,7 +233,20 @@ def _set_state(view: OptimizerView, key: torch.Tensor, state: dict[str, Any]) ->
 
 def _set_extra(view: OptimizerView, extra: Mapping[str, Any]) -> None:
     if "state_dict" in extra:
-        groups = list(view.optimizer.param_groups)
-        view.optimizer.load_state_dict({**view.optimizer.state_dict(), **extra["state_dict"]})
-        view.optimizer.param_groups[:] = groups  # it made new dicts, and the settings go into the old ones
+        _load_keeping_containers(view.optimizer, {**view.optimizer.state_dict(), **extra["state_dict"]})
     view.state.update(extra.get("state", {}))
+
+
+def _load_keeping_containers(optimizer: Any, state_dict: dict[str, Any]) -> None:
+    """torch makes a new `state` and `param_groups`, which would part a wrapper from the optimizer inside."""
+    shared = [
+        (owner, key, vars(owner)[key])
+        for owner in (optimizer, *inner_optimizers(optimizer).values())
+        for key in ("state", "param_groups")
+        if vars(owner).get(key) is getattr(optimizer, key)
+    ]
+    groups = list(optimizer.param_groups)
+    optimizer.load_state_dict(state_dict)
+    for owner, key, container in shared:
+        vars(owner)[key] = container
+    optimizer.param_groups[:] = groups  # the settings go into the old dicts

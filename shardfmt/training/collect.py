@@ -17,7 +17,7 @@ from shardfmt.format.values import encode_value
 from shardfmt.layout import Hint, Layout
 from shardfmt.training import local_state
 from shardfmt.training.dtensors import is_dtensor
-from shardfmt.training.held import Held, local_tensor
+from shardfmt.training.held import Held, check_empty, local_tensor
 from shardfmt.training.optimizers import (
     MASTER_IN_STATE,
     OptimizerView,
@@ -122,6 +122,8 @@ class Collection:
             name = held.tied_to
         # An empty shard has no address, and shows nothing about what its tensor is tied to.
         address = held.tensor.data_ptr()
+        if not address:
+            check_empty(name, held)
         neighbours = self._at_address.setdefault(address, []) if address else []
         for index in neighbours:
             if same_elements(self.tensors[index], held):
@@ -149,13 +151,18 @@ class Collection:
             (settings_of(group.settings[0]), group.names) for group in view.groups if group.parameters
         ]
         self._add_value(f"{name}/{GROUPS}", PerGroup(settings))
-        local, master_in_state = {}, False
+        local, master_in_state, found = {}, False, 0
         for parameter in view.parameters:
             if (stepped := parameter.stepped) is not None:
                 state = view.state.get(stepped.original, {})  # a lookup by [] would add to it
                 bound = self._add_state(f"{name}/{STATE}/{parameter.name}", parameter, stepped, state)
                 local[parameter.name] = local_state.pack(stepped, bound) if bound else None
                 master_in_state |= MASTER in state
+                found += bool(state)
+        if found < len(view.state) and found < view.count_states():
+            raise UsageError(
+                f"{name} has state for a tensor that is in none of its param_groups; delete that"
+            )
         if any(local.values()):
             self._add_value(f"{name}/{LOCAL_STATE}", local, "per_rank")
         if master_in_state:

@@ -22,6 +22,7 @@ class SavedNames:
 
     def __init__(self, wants: Wants, view: OptimizerView) -> None:
         self._stored, self._aliases = wants.saved.stored, wants.saved.catalogue.aliases
+        self._renamed_away = wants.saved.renamed_away
         self._aliases_of: defaultdict[str, list[str]] = defaultdict(list)
         for alias, target in self._aliases.items():
             self._aliases_of[target].append(alias)
@@ -39,22 +40,22 @@ class SavedNames:
         """The likeliest first."""
         if parameter.weight is None:
             return [parameter.name]
-        full = [self._before_renaming(*name) for name in parameter.weight.names]
+        full = self._before_renaming(parameter.weight.names)
         short = [_short(name) for name in full]
         return list(dict.fromkeys([*full, *short] if "/" in parameter.name else [*short, *full]))
 
     def _tied_names(self, parameter: Parameter) -> Iterator[str]:
         if (weight := parameter.weight) is None:
             return
-        for parent, key in [weight.tie, *weight.names] if weight.tie else weight.names:
-            stored = self._before_renaming(parent, key)
+        for stored in self._before_renaming([weight.tie, *weight.names] if weight.tie else weight.names):
             target = self._aliases.get(stored, stored)
             for tied in (target, *self._aliases_of.get(target, ())):
                 yield from (name for name in (tied, _short(tied)) if name not in self._own[parameter])
 
-    def _before_renaming(self, parent: str, key: str) -> str:
-        name = f"{parent}/{key}" if parent else key
-        return self._stored.get(name, name)
+    def _before_renaming(self, names: list[tuple[str, str]]) -> list[str]:
+        """A new weight under a name that `rename` has freed has nothing to do with the one saved under it."""
+        full = [f"{parent}/{key}" if parent else key for parent, key in names]
+        return [self._stored.get(name, name) for name in full if name not in self._renamed_away]
 
 
 def _short(name: str) -> str:

@@ -56,14 +56,23 @@ def stored_dtype(dtype: torch.dtype) -> DType:
     return _DTYPES.get(dtype) or dtype_named(dtype)
 
 
+def check_empty(name: str, held: Held) -> None:
+    """For a tensor without an address. Touching elements that it only claims to have would crash."""
+    if held.tensor.numel():
+        raise UsageError(
+            f"{name}: its storage has been freed, as FSDP does to gathered parameters; pass the module"
+        )
+
+
 def local_tensor(tensor: Any) -> torch.Tensor:
     """The dense tensor that holds this rank's elements."""
     if type(tensor) not in _PLAIN:
         tensor = tensor._local_tensor if is_dtensor(tensor) else getattr(tensor, "sliced_flat_tensor", tensor)
         if type(tensor).__name__ == "AsyncCollectiveTensor":
             tensor = tensor.wait()
-        dispatched = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        if dispatched or torch.nn.parameter.is_lazy(tensor):
+        if torch.nn.parameter.is_lazy(tensor):
+            raise UsageError("a lazy parameter has no plain memory yet; run a forward pass first")
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise UsageError(
                 f"a {type(tensor).__name__} has no plain memory; pass its data as a tensor or Shard"
             )
@@ -96,14 +105,15 @@ class Describer:
     def _hold(self, thing: torch.Tensor | Shard, name: str) -> Held:
         original = thing.tensor if isinstance(thing, Shard) else thing
         tensor = local_tensor(original)
-        annotation = vars(original).get(ANNOTATION)
+        attributes = vars(original)
+        annotation = attributes.get(ANNOTATION)
         layout = thing.layout if isinstance(thing, Shard) else annotation and annotation.layout
         choices: list[Layout | None] = []
         if is_dtensor(original):
             choices = self._dtensors.choices(original, annotated=layout is not None)
             layout = layout or next(filter(None, choices))
         elif layout is None:
-            layout = None if type(original) in _PLAIN else nanotron.layout_of(original)
+            layout = nanotron.layout_of(original) if attributes or type(original) not in _PLAIN else None
             layout = layout or whole_layout(tensor.shape)
         elif layout.mesh is not None:
             self.meshes[layout.mesh] = None

@@ -40,6 +40,14 @@ def _pack(item: Any) -> dict[str, Any]:
     return {"tensor": local_tensor(item), "shape": tuple(item.shape), "placements": placements}
 
 
+def is_packed(packed: object) -> bool:
+    if not isinstance(packed, dict) or not isinstance(packed.get("state"), dict):
+        return False
+    records = packed["state"].values()
+    shard = isinstance(packed.get("shard"), list) and not holds_tensors(packed["shard"])
+    return shard and all(isinstance(record, dict) and "tensor" in record for record in records)
+
+
 def fits(stepped: Held, packed: Mapping[str, Any]) -> bool:
     return bool(packed["shard"] == _shard(stepped))
 

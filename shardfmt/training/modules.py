@@ -39,6 +39,8 @@ class ModuleState:
         self._own: dict[int, bool] = {}  # by id: whether it is a buffer
         self._tensors: dict[str, torch.Tensor] = {}
         self._modules: list[nn.Module] = []
+        self.resizable: set[int] = set()
+        """The ids of buffers that take their size from a checkpoint, as in quantization observers."""
         self._visit(module, "", "")
 
     def _visit(self, module: nn.Module, key: str, name: str) -> None:
@@ -48,6 +50,8 @@ class ModuleState:
             for leaf, tensor in tensors.items():
                 if tensor is not None:
                     self._own[id(tensor)], self._tensors[name + leaf] = buffer, tensor
+        if module._buffers and _home(module._load_from_state_dict).startswith("torch.ao."):
+            self.resizable.update(map(id, module._buffers.values()))
         if key != name:
             self._renamed[key] = name
         if isinstance(module, nn.parallel.DistributedDataParallel):
@@ -85,14 +89,18 @@ class ModuleState:
     def _tie(self, tensor: torch.Tensor) -> str | None:
         if (annotation := vars(tensor).get(ANNOTATION)) and annotation.tied_to:
             return str(annotation.tied_to)
-        root, name = nanotron.tie_of(tensor) or (None, "")
-        return self._prefixes[id(root)] + name if id(root) in self._prefixes else None
+        if (tie := nanotron.tie_of(tensor)) is None:
+            return None
+        root, name = tie
+        prefix = "" if root is None else self._prefixes.get(id(root))
+        return None if prefix is None else prefix + name
 
     @property
     def needs_loading(self) -> bool:
         """Whether filling its tensors in place is not enough, as with extra state or a hook's copies."""
         return (
             type(self.module).load_state_dict is not nn.Module.load_state_dict
+            or bool(self.resizable)
             or any(id(v) not in self._own or is_extra(key) for key, v in self.state_dict.items())
             or any(map(_reacts_to_loading, self._modules))
         )
@@ -111,7 +119,11 @@ def _reacts_to_loading(module: nn.Module) -> bool:
     """Whether it has code of its own that runs on a load, which may refresh what it derives from weights."""
     pre_hooks = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
     hooks = [module._load_from_state_dict, *pre_hooks, *module._load_state_dict_post_hooks.values()]
-    return not all(str(getattr(hook, "__module__", "")).startswith("torch.") for hook in hooks)
+    return not all(_home(hook).startswith("torch.") for hook in hooks)
+
+
+def _home(function: object) -> str:
+    return str(getattr(function, "__module__", ""))
 
 
 def _same_memory(own: Any, value: Any) -> bool:

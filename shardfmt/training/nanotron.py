@@ -39,11 +39,11 @@ def keep_heads_whole(layout: Layout, name: str, module: Any) -> None:
 
 
 def tie_of(parameter: Any) -> tuple[Any, str] | None:
-    """A module, and the name from it under which all ranks know a tied parameter."""
+    """A module (None for the outermost), and the name from it under which all ranks know a tied parameter."""
     if not getattr(parameter, "is_tied", False) or not hasattr(parameter, "get_tied_info"):
         return None
     info = parameter.get_tied_info()
-    return info.root_module, info.name
+    return getattr(info, "root_module", None), info.name
 
 
 def mesh_of(module: Any) -> Mesh | None:

@@ -23,7 +23,7 @@ MASTER_IN_STATE = "master_in_state"  # marks an optimizer that keeps its masters
 _COUNTERS = {"step", "mu_product", "eta", "mu"}
 
 # Adafactor's factors can have the shape of a very thin shard, and are still not elementwise.
-_FACTORS = {"row_var", "col_var", "exp_avg_sq_row", "exp_avg_sq_col"}
+FACTORS = {"row_var", "col_var", "exp_avg_sq_row", "exp_avg_sq_col"}
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class Parameter:
 
     def is_elementwise(self, key: str, tensor: torch.Tensor) -> bool:
         """Whether a tensor of its state has one element for each of the parameter's."""
-        if self.stepped is None or is_counter(key, tensor.shape) or (key in _FACTORS and self.stepped.split):
+        if self.stepped is None or is_counter(key, tensor.shape) or (key in FACTORS and self.stepped.split):
             return False
         placements = getattr(tensor, "placements", None)
         alike = placements is None or placements == getattr(self.stepped.original, "placements", None)
@@ -83,13 +83,13 @@ class OptimizerView:
     def parameters(self) -> list[Parameter]:
         return [parameter for group in self.groups for parameter in group.parameters]
 
+    def count_states(self) -> int:
+        return sum(isinstance(key, torch.Tensor) and bool(state) for key, state in self.state.items())
+
     def extra(self) -> dict[str, Any]:
         """What an optimizer of a custom class keeps beside the state of its parameters."""
         shared = {key: value for key, value in self.state.items() if not isinstance(key, torch.Tensor)}
-        custom = isinstance(self.optimizer, torch.optim.Optimizer) and (
-            type(self.optimizer).state_dict is not torch.optim.Optimizer.state_dict
-        )
-        more = dict(self.optimizer.state_dict()) if custom else {}
+        more = dict(self.optimizer.state_dict()) if _has_own_state_dict(self.optimizer) else {}
         if hidden := _state_keys(more.get("state")) - _state_keys(self.state):
             raise UsageError(
                 f"a {type(self.optimizer).__name__} keeps {some(sorted(hidden))} outside its `state`; put "
@@ -97,6 +97,26 @@ class OptimizerView:
             )
         more = {key: value for key, value in more.items() if key not in ("state", "param_groups")}
         return {key: value for key, value in (("state", shared), ("state_dict", more)) if value}
+
+
+def _has_own_state_dict(optimizer: object) -> bool:
+    return isinstance(optimizer, torch.optim.Optimizer) and (
+        type(optimizer).state_dict is not torch.optim.Optimizer.state_dict
+        or bool(getattr(optimizer, "_optimizer_state_dict_post_hooks", None))
+    )
+
+
+def inner_optimizers(optimizer: object) -> dict[str, torch.optim.Optimizer]:
+    """By attribute."""
+    attributes = getattr(optimizer, "__dict__", {})
+    return {key: item for key, item in attributes.items() if isinstance(item, torch.optim.Optimizer)}
+
+
+def _check_nothing_is_hidden(optimizer: Any, tree: StateTree) -> None:
+    for key, inner in inner_optimizers(optimizer).items():
+        reached = inner.state is getattr(optimizer, "state", None) or _has_own_state_dict(optimizer)
+        if not reached and not any(inner is other for other in tree.optimizers):
+            raise UsageError(f"its `{key}` is an optimizer with state of its own; put that in the state too")
 
 
 def _state_keys(state: object) -> set[str]:
@@ -146,6 +166,7 @@ def _torch(optimizer: Any, tree: StateTree, name: str) -> OptimizerView:
     inner = getattr(optimizer, "optim", None) if hasattr(optimizer, "consolidate_state_dict") else optimizer
     if inner is None or getattr(optimizer, "_overlap_with_ddp", False):
         raise UsageError("ZeroRedundancyOptimizer with overlap_with_ddp keeps its state out of reach")
+    _check_nothing_is_hidden(inner, tree)
     mine = {id(tensor) for group in inner.param_groups for tensor in group["params"]}
     groups = []
     for index, (settings, own) in enumerate(zip(optimizer.param_groups, inner.param_groups, strict=True)):
@@ -154,7 +175,7 @@ def _torch(optimizer: Any, tree: StateTree, name: str) -> OptimizerView:
             weight = tree.weights.get(id(tensor))
             if weight is None and "param_names" not in settings:
                 raise _unnamed(tensor, index)
-            given = "" if weight else escape(settings["param_names"][position])
+            given = "" if weight else escape(bare_name(settings["param_names"][position]))
             held = weight.held if weight else tree.describer.hold(tensor, f"{name}/{given}")
             groups[-1].parameters.append(Parameter(given, weight, held if id(tensor) in mine else None))
     return OptimizerView(inner, groups)

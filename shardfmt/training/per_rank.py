@@ -1,7 +1,9 @@
 """This rank's place on the mesh, and the state that belongs to that place."""
 
+import copy
 import random
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -15,8 +17,34 @@ from shardfmt.format.catalogue import Blob, PerRankValue
 from shardfmt.layout import Axes, Mesh
 from shardfmt.layout.mesh import ravel, unravel
 from shardfmt.training.dtensors import mesh_of
+from shardfmt.training.pour import Claim, poured
+from shardfmt.training.random_state import RandomState, try_global_state
 from shardfmt.training.tree import is_stateful
 from shardfmt.training.wrappers import PerRank
+
+
+class _Access(NamedTuple):
+    get: Callable[[Any], Any]
+    set: Callable[[Any, Any], object]
+
+
+_CONTAINERS: dict[Any, str] = {
+    list: "extend",
+    deque: "extend",
+    bytearray: "extend",
+    dict: "update",
+    set: "update",
+}
+_GENERATORS = {
+    torch.Generator: _Access(torch.Generator.get_state, torch.Generator.set_state),
+    random.Random: _Access(lambda it: it.getstate(), lambda it, state: it.setstate(state)),
+    numpy.random.Generator: _Access(
+        lambda it: it.bit_generator.state, lambda it, state: setattr(it.bit_generator, "state", state)
+    ),
+    numpy.random.RandomState: _Access(
+        lambda it: it.get_state(legacy=False), numpy.random.RandomState.set_state
+    ),
+}
 
 
 class Position(NamedTuple):
@@ -45,60 +73,52 @@ def _position(mesh: Mesh, seat: Seat) -> Position:
     return Position(mesh._axes, ravel(mesh._axes, coordinates), seat.rank, seat.size)
 
 
+def _generator(value: object) -> _Access | None:
+    return next((access for kind, access in _GENERATORS.items() if isinstance(value, kind)), None)
+
+
 def capture(wrapper: PerRank) -> Any:
     value = wrapper.value
-    if isinstance(value, torch.Generator):
-        return value.get_state()
-    if isinstance(value, numpy.random.Generator):
-        return value.bit_generator.state
-    if isinstance(value, random.Random):
-        return value.getstate()
+    if access := _generator(value):
+        return access.get(value)
     return value.state_dict() if is_stateful(value) else value
 
 
-def restore(wrapper: PerRank, saved: Any) -> None:
+def refusal(wrapper: PerRank, saved: Any) -> str | None:
+    """Why a generator would not take `saved` as its state, found by trying it on a copy."""
+    try:
+        if isinstance(wrapper, RandomState):
+            try_global_state(saved)
+        elif access := _generator(wrapper.value):
+            access.set(copy.deepcopy(wrapper.value), saved)
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        return f"what was saved is no state of this generator ({error})"
+    return None
+
+
+def restore(wrapper: PerRank, saved: Any, claim: Claim) -> None:
     """In place wherever that can be done, since a trainer may well have dropped the wrapper."""
     value, wrapper.saved = wrapper.value, None
-    if isinstance(value, torch.Generator):
-        value.set_state(saved)
-    elif isinstance(value, numpy.random.Generator):
-        value.bit_generator.state = saved
-    elif isinstance(value, random.Random):
-        value.setstate(saved)
+    if access := _generator(value):
+        access.set(value, saved)
     elif is_stateful(value):
         value.load_state_dict(saved)
-    elif isinstance(value, list) and isinstance(saved, list):
-        value[:] = poured(saved, value)
-    elif isinstance(value, dict) and isinstance(saved, dict):
-        items = poured(saved, value)
-        value.clear()
-        value.update(items)
-    else:
-        wrapper.value = poured(saved, value)
+    elif not _refill(value, saved := poured(saved, value, claim)):
+        wrapper.value = saved
 
 
-def poured(saved: Any, current: Any, filled: set[int] | None = None) -> Any:
-    """`saved`, but with its tensors copied into those of `current` that have the same place and form.
-
-    `filled` has the addresses written so far: one tensor in two places, as in `[t] * n`, can take one value.
-    """
-    filled = set() if filled is None else filled
-    if isinstance(saved, torch.Tensor) and isinstance(current, torch.Tensor) and not current.is_meta:
-        alike = (saved.shape, saved.dtype) == (current.shape, current.dtype)
-        if not alike or 0 in current.stride() or current.data_ptr() in filled:
-            return saved.to(current.device)
-        filled.add(current.data_ptr())
-        with torch.inference_mode():
-            current.detach().copy_(saved)
-        return current
-    if type(saved) in (list, tuple) and type(current) in (list, tuple):
-        paired = [poured(item, old, filled) for item, old in zip(saved, current, strict=False)]
-        return type(saved)([*paired, *saved[len(paired) :]])
-    if isinstance(saved, dict) and isinstance(current, dict):
-        for key in saved:
-            if key in current:
-                saved[key] = poured(saved[key], current[key], filled)
-    return saved
+def _refill(value: Any, saved: Any) -> bool:
+    """Give a mutable container the content of `saved`, if that is of its kind."""
+    if isinstance(value, numpy.ndarray) and isinstance(saved, numpy.ndarray):
+        if fits := value.flags.writeable and (value.shape, value.dtype) == (saved.shape, saved.dtype):
+            value[...] = saved
+        return fits
+    for kind, add in _CONTAINERS.items():
+        if isinstance(value, kind) and isinstance(saved, kind):
+            value.clear()
+            getattr(value, add)(saved)
+            return True
+    return False
 
 
 def own_item(

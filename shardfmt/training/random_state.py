@@ -33,8 +33,7 @@ class _Generators:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        version, words, gaussian = state["python"]
-        random.setstate((version, tuple(words.tolist()), gaussian))
+        random.setstate(_python_state(state))
         numpy.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"])
         if state["cuda"] is not None and torch.cuda.is_available():
@@ -42,3 +41,18 @@ class _Generators:
             torch.cuda.set_rng_state(state["cuda"])
         elif state["cuda"] is not None:
             warn("the CUDA generator's state was saved, but is not restored: this process has no GPU")
+
+
+def try_global_state(state: Any) -> None:
+    """Raises as setting the global generators would, but changes none of them."""
+    if not isinstance(state, dict) or not isinstance(state["cuda"], torch.Tensor | None):
+        raise TypeError("it was not saved by a RandomState")
+    random.Random().setstate(_python_state(state))
+    algorithm = getattr(numpy.random, numpy.random.get_state(legacy=False)["bit_generator"])
+    numpy.random.RandomState(algorithm(0)).set_state(state["numpy"])
+    torch.Generator("cpu").set_state(state["torch"])
+
+
+def _python_state(state: Mapping[str, Any]) -> tuple[Any, ...]:
+    version, words, gaussian = state["python"]
+    return version, tuple(words.tolist()), gaussian

@@ -41,6 +41,7 @@ class Saved:
             if self.stored.setdefault(renamed(name), name) != name:
                 raise UsageError(f"rename gives {self.stored[renamed(name)]} and {name} the same name")
         self.containers = {renamed(name): kind for name, kind in catalogue.containers.items()}
+        self.renamed_away = set(self.stored.values()).difference(self.stored) if rename else set()
         self.omitted = set(map(renamed, catalogue.omitted))
         self.used: set[str] = set()
         if self._only and not any(map(self._only, self.stored)):

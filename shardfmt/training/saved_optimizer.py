@@ -7,8 +7,10 @@ from typing import Any
 from shardfmt.format.catalogue import Blob, PerRankValue
 from shardfmt.format.groups import PerGroup
 from shardfmt.format.names import escape
-from shardfmt.format.optimizers import GROUPS, LOCAL_STATE, STATE
+from shardfmt.format.optimizers import EXTRA, GROUPS, LOCAL_STATE, STATE
 from shardfmt.layout.mesh import describe_axes
+from shardfmt.training import local_state
+from shardfmt.training.modules import bare_name
 from shardfmt.training.optimizers import MASTER_IN_STATE, OptimizerView, settings_of
 from shardfmt.training.per_rank import Position, own_item
 from shardfmt.training.wants import ABSENT, Wants
@@ -34,9 +36,13 @@ class SavedOptimizer:
 
     def _find_prefixes(self) -> dict[str, str]:
         root, prefixes = f"{self._name}/{STATE}/", {}
+        old_root = self._saved.stored.get(f"{self._name}/{GROUPS}", "").removesuffix(GROUPS)
         for name, stored in self._saved.stored.items():
             if name.startswith(root):
-                below = name[len(root) :] if name == stored else stored.partition(f"{STATE}/")[2]
+                renamed = name != stored
+                below = (
+                    stored.removeprefix(old_root).partition(f"{STATE}/")[2] if renamed else name[len(root) :]
+                )
                 prefixes[below.rpartition("/")[0]] = name.rpartition("/")[0]
         return prefixes
 
@@ -55,7 +61,7 @@ class SavedOptimizer:
         if _is_torch_form(saved):
             self.master_in_state = True  # that form holds nothing but the optimizer's own state
             saved = PerGroup([(settings_of(g), self._members(saved, index)) for index, g in enumerate(saved)])
-        if not isinstance(saved, PerGroup) or not all(isinstance(value, dict) for value, _ in saved.groups):
+        if not isinstance(saved, PerGroup) or not all(_is_settings(value) for value, _ in saved.groups):
             self._wants.problem(name, "the state has an optimizer here, but the checkpoint does not")
             return None
         return saved.by_parameter()
@@ -67,7 +73,7 @@ class SavedOptimizer:
             return [escape(str(member)) for member in members]
         sizes = [len(group["params"]) for group in groups]
         if len(given) == len(members):
-            names = [str(name) for name in given]
+            names = [self._as_named_now(str(name)) for name in given]
         elif sizes == [len(group.parameters) for group in self._view.groups]:
             names = self._view.groups[index].names
         else:
@@ -75,6 +81,22 @@ class SavedOptimizer:
             return []
         self._positions.update(zip(names, members, strict=True))
         return names
+
+    def _as_named_now(self, given: str) -> str:
+        """`named_parameters()` keeps the prefixes of wrappers, where a saved model often does not."""
+        return escape(given if escape(given) in self._current else bare_name(given))
+
+    @cached_property
+    def _current(self) -> set[str]:
+        return {parameter.name for parameter in self._view.parameters}
+
+    def read_extra(self) -> Any:
+        """What `OptimizerView.extra` gave, or ABSENT."""
+        name = f"{self._name}/{EXTRA}"
+        extra = self._wants.whole(name)
+        if extra is not ABSENT and not _is_extra(extra):
+            raise self._wants.malformed(name)
+        return extra
 
     def _read_local_state(self, position: Position) -> Mapping[str, Any]:
         name = f"{self._name}/{LOCAL_STATE}"
@@ -92,7 +114,9 @@ class SavedOptimizer:
     def _decode_local(self, item: Blob) -> Mapping[str, Any]:
         name = f"{self._name}/{LOCAL_STATE}"
         local = self._wants.source.decode(item, name)
-        if not isinstance(local, dict):
+        if not isinstance(local, dict) or not all(
+            each is None or local_state.is_packed(each) for each in local.values()
+        ):
             raise self._wants.malformed(name)
         return local
 
@@ -116,5 +140,18 @@ class SavedOptimizer:
 
 def _is_torch_form(groups: object) -> bool:
     return isinstance(groups, list) and all(
-        isinstance(group, dict) and isinstance(group.get("params"), list) for group in groups
+        isinstance(group, dict)
+        and isinstance(group.get("params"), list)
+        and isinstance(group.get("param_names"), list | tuple | None)
+        for group in groups
     )
+
+
+def _is_settings(settings: object) -> bool:
+    return isinstance(settings, dict) and "params" not in settings
+
+
+def _is_extra(extra: object) -> bool:
+    if not isinstance(extra, dict) or not all(isinstance(part, dict) for part in extra.values()):
+        return False
+    return not {STATE, GROUPS} & extra.get("state_dict", {}).keys()

@@ -43,6 +43,7 @@ class Module:
 @dataclass
 class Stateful:
     owner: Any
+    state_dict: Any
     state: Node
 
 
@@ -100,7 +101,8 @@ class StateTree:
             self.optimizers.append(thing)
             return Optimizer(thing)
         if is_stateful(thing):
-            return Stateful(thing, self._node(thing.state_dict(), name))
+            state_dict = thing.state_dict()
+            return Stateful(thing, state_dict, self._node(state_dict, name))
         if name.count("/") >= MAX_NAME_KEYS:
             raise UsageError(f"the state is nested more than {MAX_NAME_KEYS} deep, or contains itself")
         if isinstance(thing, Mapping):

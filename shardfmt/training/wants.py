@@ -8,11 +8,13 @@ from shardfmt.engine.source import Source
 from shardfmt.engine.tensors import empty_tensor
 from shardfmt.errors import UsageError
 from shardfmt.format.catalogue import PerRankValue, TensorInfo, UnreadableValue
+from shardfmt.format.dtypes import DType
 from shardfmt.format.names import unescape
 from shardfmt.format.strict_json import damaged
 from shardfmt.layout.layout import whole_layout
 from shardfmt.training.collect import same_elements
-from shardfmt.training.held import Held
+from shardfmt.training.held import Held, check_empty, stored_dtype
+from shardfmt.training.pour import casts
 from shardfmt.training.saved import Saved
 from shardfmt.training.transfer import WINDOW_BYTES
 
@@ -34,6 +36,7 @@ class Wants:
         self.notes: defaultdict[str, list[str]] = defaultdict(list)
         """Under "problems", "warnings" or a field of the report."""
         self._at_address: dict[int, list[Fill]] = {}
+        self._claimed: set[int] = set()
         self._absent: list[tuple[str, Held]] = []
 
     def problem(self, name: str, text: str) -> None:
@@ -67,27 +70,41 @@ class Wants:
             return self.problem(
                 name, f"saved with the shape {tensor.shape}, but wanted as {held.layout.unsharded_shape}"
             )
-        if tensor.dtype is not held.dtype and exact:
-            change = f"saved as {tensor.dtype}, but wanted as {held.dtype}"
-            if (
-                not self.cast
-                or "float4" in change
-                or ("complex" in change and "complex" in tensor.dtype.name)
-            ):
-                return self.problem(name, change if self.cast else f"{change}; pass cast=True to convert it")
-            self.notes["cast"].append(name)
+        if tensor.dtype is not held.dtype and exact and not self._may_cast(name, tensor.dtype, held.dtype):
+            return None
         if self.source.catalogue.partial and tensor.placement.plan(held.layout).missing:
             return self.problem(name, str(self.source.incomplete(tensor)))
-        twin = self._twin(held)
+        twin = self.twin(name, held)
         if twin is None:
             self.fills.append(Fill(name, tensor, held))
-            self._at_address[_address(held)].append(self.fills[-1])
+            self._at_address[_address(name, held)].append(self.fills[-1])
         elif twin.tensor.name != tensor.name and not self._equal(twin.tensor, tensor, held):
             self.problem(name, f"tied to {twin.name} in the state, but saved with other values")
         return None
 
-    def _twin(self, held: Held) -> Fill | None:
-        for fill in self._at_address.setdefault(_address(held), []):
+    def _may_cast(self, name: str, saved: DType, wanted: DType) -> bool:
+        change = f"saved as {saved}, but wanted as {wanted}"
+        possible = "float4" not in change and "complex" not in saved.name
+        if self.cast and possible:
+            self.notes["cast"].append(name)
+        else:
+            self.problem(name, f"{change}; pass cast=True to convert it" if possible else change)
+        return self.cast and possible
+
+    def check_casts(self, name: str, saved: Any, current: Any) -> None:
+        """Hold the tensors inside a value to the rule for all others."""
+        for where, old, new in casts(name, saved, current):
+            self._may_cast(where, stored_dtype(old), stored_dtype(new))
+
+    def claim(self, address: int) -> bool:
+        """Whether a value may be poured to an address, which it may if nothing else is loaded there."""
+        free = address not in self._claimed and not self._at_address.get(address)
+        self._claimed.add(address)
+        return free
+
+    def twin(self, name: str, held: Held) -> Fill | None:
+        """The fill that already writes these very elements."""
+        for fill in self._at_address.setdefault(_address(name, held), []):
             if same_elements(fill.held, held):
                 return fill
         return None
@@ -101,7 +118,7 @@ class Wants:
     def close(self) -> None:
         """A tied tensor is missing only if none of its names is there."""
         for name, held in self._absent:
-            if self._twin(held) is None:
+            if self.twin(name, held) is None:
                 self.missing(name)
 
     def whole(self, name: str) -> Any:
@@ -148,5 +165,8 @@ class Wants:
         return damaged(self.source.store.url(), f"{name} does not have the form that shardfmt gives it")
 
 
-def _address(held: Held) -> int:
-    return held.tensor.data_ptr() or id(held.original)
+def _address(name: str, held: Held) -> int:
+    if address := held.tensor.data_ptr():
+        return address
+    check_empty(name, held)
+    return id(held.original)

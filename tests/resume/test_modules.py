@@ -172,7 +172,8 @@ def tied_state(tie, rank, start, steps):
 def test_tied_weights_and_their_state_resolve_however_they_were_saved(tmp_path, wanted):
     for tie, ranks in TIES.items():
         save_states([tied_state(tie, rank, 0, 2) for rank in range(len(ranks))], tmp_path / tie)
-        weights = {t.name for t in sf.open(tmp_path / tie).tensors.values() if t.name.startswith("model/")}
+        checkpoint = sf.open(tmp_path / tie)
+        weights = {name for name in checkpoint.tensors if name.startswith("model/")} - set(checkpoint.aliases)
         assert len(weights) == (2 if tie == "bare stages" else 1)
 
     def resume(rank):

@@ -183,7 +183,8 @@ def test_a_tie_that_looks_like_nanotrons(tmp_path):
         return trained_state(model)
 
     save_states([stage("embedding"), stage("head")], tmp_path)
-    assert not [tensor for tensor in sf.open(tmp_path).tensors.values() if "head" in tensor.name]
+    checkpoint = sf.open(tmp_path)
+    assert not [name for name in checkpoint.tensors if "head" in name and name not in checkpoint.aliases]
     assert_same(sf.open(tmp_path).read("model/head"), stage("head")["model"].head)
 
 
