@@ -14,17 +14,7 @@ from shardfmt.format.groups import PerGroup
 from tests.ranks import run_ranks
 from tests.resume.small import assert_go_on_alike, assert_same_weights, network, train, trained_state
 from tests.tensors import assert_same
-
-
-class Box:
-    def __init__(self, content):
-        self.content = content
-
-    def state_dict(self):
-        return self.content
-
-    def load_state_dict(self, content):
-        self.content = content
+from tests.training.test_one_process import Box
 
 
 def square_layers(count):
@@ -158,7 +148,7 @@ def test_training_goes_on_after_a_load_in_inference_mode(tmp_path):
     with torch.inference_mode():
         sf.load({**fresh, "box": box}, tmp_path)
     assert_go_on_alike(fresh, saved)
-    assert box.content["sum"].add_(1).tolist() == [2, 2]
+    assert box.state["sum"].add_(1).tolist() == [2, 2]
 
 
 def test_a_list_never_overwrites_memory_that_another_name_was_loaded_into(tmp_path):
@@ -208,7 +198,7 @@ def test_an_object_gets_its_tensors_though_its_placeholders_cannot_hold_them(tmp
     sf.save({"box": Box(saved)}, tmp_path)
     sf.load({"box": box}, tmp_path)
     for key, tensor in saved.items():
-        assert_same(box.content[key], tensor)
+        assert_same(box.state[key], tensor)
 
 
 def test_an_object_whose_whole_state_is_per_rank(tmp_path):
