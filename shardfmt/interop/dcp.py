@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 from shardfmt.engine.files import read_range
 from shardfmt.engine.reads import Read
@@ -185,9 +185,9 @@ class _Chunks(Placement):
         return stored
 
 
-def chunk_archive(tensor: TensorInfo, piece: Piece) -> Slot:
-    """The zip that holds a piece of a DCP tensor, once it is seen to hold what the metadata says."""
-    return cast(_Chunks, tensor.placement).checked_slot(piece)
+def chunk_archive(tensor: TensorInfo, piece: Piece) -> Slot | None:
+    """The zip of a chunk, seen to hold what the metadata says. None for a tensor inside a value."""
+    return tensor.placement.checked_slot(piece) if isinstance(tensor.placement, _Chunks) else None
 
 
 @lru_cache(maxsize=4096)

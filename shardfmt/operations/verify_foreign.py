@@ -14,16 +14,19 @@ _HEAD_BYTES = 9  # a safetensors header may have any length, but it starts with 
 
 def check_foreign(job: Job, source: Source, path: str, pieces: Sequence[tuple[TensorInfo, Piece]]) -> bool:
     """Read all of `pieces`, which lie in the file `path`. Returns whether CRCs vouch for all of them."""
-    store = source.store
-    if source.catalogue.format == "dcp":
-        vouched = [_check_archive(job, source, Archive(store, *chunk_archive(*each))) for each in pieces]
-        return all(vouched)
-    head = read_range(store, path, 0, _HEAD_BYTES)
-    if head.startswith(ZIP_MAGIC) and not head.endswith(b"\0\0\0\0{"):
-        return _check_archive(job, source, Archive(store, path))
-    for tensor, piece in pieces:
-        for chunk in source.stream(tensor, piece.layout, job.budget.window):
-            job.meter.advance(len(chunk))
+    if source.catalogue.format != "dcp":  # whose files are many zips, end to end
+        head = read_range(source.store, path, 0, _HEAD_BYTES)
+        if head.startswith(ZIP_MAGIC) and not head.endswith(b"\0\0\0\0{"):
+            return _check_archive(job, source, Archive(source.store, path))
+    vouched = [_check_piece(job, source, tensor, piece) for tensor, piece in pieces]
+    return all(vouched)
+
+
+def _check_piece(job: Job, source: Source, tensor: TensorInfo, piece: Piece) -> bool:
+    if slot := chunk_archive(tensor, piece):
+        return _check_archive(job, source, Archive(source.store, *slot))
+    for chunk in source.stream(tensor, piece.layout, job.budget.window):
+        job.meter.advance(len(chunk))
     return False
 
 
