@@ -24,7 +24,6 @@ from shardfmt.storage import Buffer
 
 MAX_INTEGER_BITS = 255 * 8 - 1  # torch reads LONG1, but not LONG4
 
-_FOLDER = "archive"
 _CONSTANTS = {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}
 
 
@@ -45,22 +44,25 @@ class StreamedTensor:
         return self.chunks() if callable(self.chunks) else self.chunks
 
 
-def torch_file_chunks(tree: Any, records: Mapping[str, bytes] | None = None) -> tuple[int, Iterator[Buffer]]:
+def torch_file_chunks(
+    tree: Any, records: Mapping[str, bytes] | None = None, folder: str = "archive"
+) -> tuple[int, Iterator[Buffer]]:
     """The exact size and the bytes of a file that holds `tree`. A chunk is valid until the next.
 
-    `records` are further members of the zip, which torch ignores.
+    `records` are further members of the zip, which torch ignores. All lie in `folder`, for which torch
+    takes the stem of the file's name.
     """
     pickler = _Pickler()
     data = pickle.PROTO + b"\x02" + pickler.dump(tree) + pickle.STOP
     # With no `.format_version`, torch looks each offset up instead of assuming its own writer's spacing.
     small = {"data.pkl": data, "byteorder": b"little", "version": b"3\n", **(records or {})}
-    entries = [_whole(name, content) for name, content in small.items()]
-    entries += [ZipEntry(f"{_FOLDER}/data/{key}", t.nbytes, t.data) for t, key in pickler.keys.items()]
+    entries = [_whole(f"{folder}/{name}", content) for name, content in small.items()]
+    entries += [ZipEntry(f"{folder}/data/{key}", t.nbytes, t.data) for t, key in pickler.keys.items()]
     return zip_chunks(entries)
 
 
 def _whole(name: str, content: bytes) -> ZipEntry:
-    return ZipEntry(f"{_FOLDER}/{name}", len(content), lambda: [content])
+    return ZipEntry(name, len(content), lambda: [content])
 
 
 def _named(name: str) -> bytes:

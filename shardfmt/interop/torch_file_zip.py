@@ -85,6 +85,8 @@ class Archive:
         except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, struct.error) as error:
             raise damaged(self.url, f"it is cut short, or its zip directory is broken ({error})") from None
         folder = entries[0].filename.partition("/")[0] + "/" if entries else ""
+        self.saved_as = folder[:-1]
+        """The stem of the name under which torch saved the file, if it was given one."""
         self.records = {e.filename.removeprefix(folder): e for e in entries if e.filename.startswith(folder)}
         if len({entry.filename for entry in entries}) < len(entries):
             raise damaged(self.url, "two of its records have the same name")

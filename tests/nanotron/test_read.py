@@ -232,3 +232,15 @@ def test_no_pickle_is_executed(run, folder, tmp_path):
 def test_resharding_does_not_import_torch(folder, tmp_path):
     code = "import sys, shardfmt; shardfmt.reshard(*sys.argv[1:], tp=1); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, folder, tmp_path / "out"], check=True)
+
+
+@pytest.mark.parametrize("rewritten", [False, True])
+def test_swapped_optimizer_files_are_noticed(folder, tmp_path, rewritten):
+    if rewritten:
+        folder = tmp_path / sf.reshard(folder, tmp_path / "again").path
+    first, second = (folder / OPTIMIZER.format(replica) for replica in range(2))
+    first.rename(tmp_path / "spare")
+    second.rename(first)
+    (tmp_path / "spare").rename(second)
+    with pytest.raises(sf.DamagedError, match="another rank's"):
+        sf.open(folder)

@@ -37,6 +37,7 @@ _WEIGHT_FORMS = [
         r"(\w+)",  # a side branch of version 1.3
     )
 ]
+_RANK_ON_AXIS = re.compile(rf"_(pp|dp|tp|exp)-{_N}-of-")
 _WORD = re.compile(r"\w{1,160}", re.ASCII)  # leaves room for the ranks in a file name of 255 bytes
 
 
@@ -121,6 +122,12 @@ def rank_path(folder: str, rank: Rank, sizes: Topology, *, zero: bool = False) -
     replica = f"_dp-{rank.dp}-of-{sizes.dp}" if zero else ""
     ranks = f"pp-{rank.pp}-of-{sizes.pp}{replica}_tp-{rank.tp}-of-{sizes.tp}"
     return f"{folder}/{folder}_{ranks}_exp-{rank.expert}-of-{sizes.expert}.pt"
+
+
+def name_other_ranks(first: str, second: str) -> bool:
+    """Whether two names of the form that `rank_path` gives differ in the index on some axis."""
+    ours, theirs = (dict(_RANK_ON_AXIS.findall(name)) for name in (first, second))
+    return any(theirs.get(axis, index) != index for axis, index in ours.items())
 
 
 def weight_name(parameter: str) -> str:

@@ -19,7 +19,9 @@ from shardfmt.interop.nanotron import paths
 from shardfmt.interop.nanotron.paths import Rank, Topology
 from shardfmt.interop.nanotron.read_weights import Weight, first_rank_only
 from shardfmt.interop.nanotron.zero import FLAT, ZERO_TYPE, flat_layout
-from shardfmt.interop.torch_file import StoredTensor, read_torch_file
+from shardfmt.interop.torch_file import StoredTensor
+from shardfmt.interop.torch_file_reader import read_archive
+from shardfmt.interop.torch_file_zip import Archive
 from shardfmt.layout import Hint, Layout
 from shardfmt.layout.layout import whole_layout
 from shardfmt.layout.mesh import MAX_RANKS
@@ -104,7 +106,10 @@ def _number(text: Json, key: str) -> int:
 
 
 def _read_file(store: Store, path: str, rank: Rank, assumed: list[str]) -> _RankFile:
-    saved = read_torch_file(store, path)
+    archive = Archive(store, path)
+    if paths.name_other_ranks(archive.saved_as, path):  # nothing else in a file tells whose shards it holds
+        raise damaged(archive.url, f"it is another rank's, saved as {brief(archive.saved_as)}")
+    saved = read_archive(archive)
     with blame(store.url(path)):
         saved = mapping(saved, "what it holds")
         masters = mapping(saved.get("gradient_accumulator", {}), "'gradient_accumulator'")

@@ -36,12 +36,13 @@ def optimizer_files(contents: Contents, target: Target, window: int) -> Iterator
     stages = [target.groups(merged, Rank(pp=stage)) for stage in range(sizes.pp)]
     loads = [_stage_bytes(contents, target, groups) for groups in stages]
 
-    def chunks(rank: Rank) -> Iterator[Buffer]:
-        return torch_file_chunks(_state_dict(contents, target, target.groups(merged, rank), rank, window))[1]
+    def chunks(rank: Rank, path: str) -> Iterator[Buffer]:
+        state = _state_dict(contents, target, target.groups(merged, rank), rank, window)
+        return torch_file_chunks(state, folder=path.rpartition("/")[2].removesuffix(".pt"))[1]
 
     for rank in sizes.writers(zero=target.zero):
         path = paths.rank_path(paths.OPTIMIZER, rank, sizes, zero=target.zero)
-        yield OutputFile(path, loads[rank.pp], partial(chunks, rank))
+        yield OutputFile(path, loads[rank.pp], partial(chunks, rank, path))
     yield small_file(paths.OPTIMIZER_CONFIG, json.dumps(_config(contents, target, stages[0])).encode())
 
 
