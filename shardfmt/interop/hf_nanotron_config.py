@@ -90,5 +90,5 @@ def _obstacles(settings: Config, observed: Observed, uses_mup: bool) -> Iterator
         yield "the MoE layers have no shared expert"
     if observed.output_bias and (observed.expert_layers or not observed.qkv_bias):
         yield "the attention's output has a bias"
-    if uses_mup:
+    if uses_mup and not settings.get("is_qwen2_config"):  # whose attention takes no notice of muP
         yield "the model was trained with muP, which scales attention differently"

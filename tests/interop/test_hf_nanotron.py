@@ -234,3 +234,12 @@ def test_nanotron_names_without_their_config_are_refused(tmp_path):
     save_file({EMBEDDING: torch.ones(2, 2)}, tmp_path / "w.safetensors")
     with pytest.raises(sf.UsageError, match=r"no model_config\.json"):
         sf.export(tmp_path / "w.safetensors", tmp_path / "hf", format="hf")
+
+
+def test_mup_changes_only_the_attention_of_a_llama(tmp_path):
+    for name, config in (("llama", LLAMA), ("qwen2", QWEN2)):
+        write_nanotron(tmp_path / name, config)
+        (tmp_path / name / "config.yaml").write_text("model:\n  init_method:\n    use_mup: true\n")
+    with pytest.raises(sf.UsageError, match="muP"):
+        sf.export(tmp_path / "llama", tmp_path / "hf", format="hf")
+    assert sf.export(tmp_path / "qwen2", tmp_path / "hf", format="hf").format == "hf"
