@@ -122,10 +122,14 @@ class Coordinator:
             digests = [outcomes[rank].replica_digests[index] for rank, index in holders]
             for position, tensor in enumerate(tensors) if len(set(digests)) > 1 else ():
                 part = slice(position * DIGEST_CHARS, (position + 1) * DIGEST_CHARS)
-                others = [
-                    rank for (rank, _), d in zip(holders, digests, strict=True) if d[part] != digests[0][part]
-                ]
-                if others and tensor.lenient:
+                own = [(rank, digest[part]) for (rank, _), digest in zip(holders, digests, strict=True)]
+                others = [rank for rank, digest in own if digest != own[0][1]]
+                if torn := [rank for rank, count in Counter(r for r, _ in set(own)).items() if count > 1]:
+                    problems.append(
+                        f"{tensor.name} is tied to another name, or repeats a part of itself, but the copies "
+                        f"differ on {name_ranks(torn)}"
+                    )
+                elif others and tensor.lenient:
                     buffers.append(tensor.name)
                 elif others:
                     problems.append(

@@ -205,6 +205,13 @@ def test_buffers_that_differ_take_the_lowest_ranks(tmp_path):
     assert sf.open(tmp_path).read("model/running_mean").tolist() == [1, 1]
 
 
+def test_buffers_that_are_tied_on_one_rank_and_differ_on_another_are_refused(tmp_path):
+    apart, tied = nn.BatchNorm1d(2), nn.BatchNorm1d(2)
+    tied.running_var = tied.running_mean
+    with pytest.raises(sf.MismatchError, match=r"running_mean is tied .* differ on rank 0"):
+        save_states([{"model": apart}, {"model": tied}], tmp_path)
+
+
 @pytest.mark.parametrize("absent", [0, 2])
 def test_a_rank_that_never_calls_is_named_and_the_next_save_works(tmp_path, absent):
     def work(rank):
