@@ -65,9 +65,9 @@ def average(
         "average", max_memory=max_memory, remote=store.remote, progress=progress, group=group
     ) as job:
         opened = [open_source(source) for source in sources]
-        for source in opened:
+        for source, named in zip(opened, sources, strict=True):
             job.same_source(source)
-            check_outside(source, store)
+            check_outside(source, store, named)
             check_sizes(source)
         check_hides_nothing(store)
         check_hints(opened[0])

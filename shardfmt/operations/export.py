@@ -66,8 +66,8 @@ def export(
     ) as job:
         opened = open_source(source)
         job.same_source(opened)
+        check_outside(opened, store, source)
         if kind == HF:
-            check_outside(opened, store)
             return _export_hf(job, opened, store, target, file_bytes, overwrite)
         return write_single_file(
             job, opened, store, kind, optimizer=optimizer, dtype=target, overwrite=overwrite

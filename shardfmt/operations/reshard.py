@@ -67,7 +67,7 @@ def reshard(
     ) as job:
         opened = open_source(source)
         job.same_source(opened)
-        check_outside(opened, store)
+        check_outside(opened, store, source)
         check_sizes(opened)
         check_hints(opened)
         opened = apply_plan(opened, plan)

@@ -45,3 +45,13 @@ def test_a_file_needs_a_name_that_fits(tmp_path):
         with pytest.raises(sf.UsageError, match=message):
             sf.export(tmp_path / "in.pt", f"{tmp_path}/{name}", format="torch")
     assert [path.name for path in tmp_path.iterdir()] == ["in.pt"]
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_no_step_of_a_source_run_is_replaced(tmp_path, writer):
+    manager = sf.CheckpointManager(tmp_path)
+    for step in (1, 2):
+        manager.save(step, {"model": {"w": torch.full((2,), float(step))}})
+    with pytest.raises(sf.UsageError, match="lies in the source"):
+        WRITERS[writer](tmp_path, manager.path(1), overwrite=True)
+    assert sf.open(manager.path(1)).read("model/w").tolist() == [1, 1]
