@@ -6,10 +6,9 @@ import inspect
 import re
 from pathlib import Path
 
-import typer
-
 import shardfmt as sf
-from shardfmt.cli.app import EXIT_CODES, app
+from shardfmt.cli.app import EXIT_CODES
+from shardfmt.cli.arguments import build_parser
 
 PINNED = Path(__file__).with_name("public_interface.txt")
 REFERENCE = Path(__file__).parent.parent / "docs/reference.md"
@@ -50,12 +49,10 @@ def interface():
             yield f"{name}: {', '.join(base.__name__ for base in thing.__bases__)}"
         else:
             yield from members(name, thing)
-    for name, command in typer.main.get_command(app).commands.items():
-        for parameter in command.params:
-            default = (
-                "" if parameter.required or parameter.default in (None, False) else f" = {parameter.default}"
-            )
-            yield f"shardfmt {name} {' '.join([*parameter.opts, *parameter.secondary_opts])}{default}"
+    for name, command in build_parser()._actions[-1].choices.items():
+        for action in command._actions[1:]:
+            default = f" = {action.default}" if action.default else ""
+            yield f"shardfmt {name} {' '.join(action.option_strings) or action.dest}{default}"
     yield from (f"exit {code}: {kind.__name__}" for kind, code in EXIT_CODES.items())
 
 

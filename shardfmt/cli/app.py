@@ -1,17 +1,16 @@
-"""Puts the commands together, and turns errors into messages and exit codes."""
+"""Runs a command, and turns errors into messages and exit codes."""
 
 import io
+import os
 import signal
 import sys
 import warnings
 from contextlib import suppress
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from shardfmt import errors
-from shardfmt.cli import reading, runs, writing
-from shardfmt.cli.output import notify, print_json
+from shardfmt.cli.arguments import build_parser
+from shardfmt.cli.output import notify, print_json, say
 
 EXIT_CODES: dict[type[errors.CheckpointError], int] = {
     errors.UsageError: 2,
@@ -24,43 +23,24 @@ EXIT_CODES: dict[type[errors.CheckpointError], int] = {
     errors.CheckpointError: 9,
 }
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-for command in (
-    reading.inspect,
-    reading.verify,
-    reading.diff,
-    writing.reshard,
-    writing.export,
-    writing.average,
-):
-    app.command()(command)
-app.command("list")(runs.list_run)
-app.command()(runs.prune)
+
+def _print_version() -> None:
+    from importlib.metadata import version
+
+    from shardfmt.format.versions import VERSION
+
+    say(f"shardfmt {version('shardfmt')}, format {VERSION}")
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        from shardfmt.format.versions import VERSION
-
-        print(f"shardfmt {version('shardfmt')}, format {VERSION}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
-    ] = False,
-) -> None:
-    """Inspect, verify, reshard and convert sharded training checkpoints."""
+def _run() -> None:
+    parser = build_parser()
+    options = vars(parser.parse_args())
+    if options.pop("version"):
+        _print_version()
+    elif "function" in options:
+        options.pop("function")(**options)
+    else:
+        parser.exit(EXIT_CODES[errors.UsageError], parser.format_help())
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
@@ -68,6 +48,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def main() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's pool would spin, and no command uses it
     warnings.showwarning = _show_warning
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that unfinished output is removed
         if signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
@@ -75,7 +56,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="shardfmt")
+        _run()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     except errors.CheckpointError as error:
         print(f"error: {error}", file=sys.stderr)
         if "--json" in sys.argv:

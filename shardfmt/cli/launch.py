@@ -4,9 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple
-
-import typer
+from typing import TYPE_CHECKING, NamedTuple
 
 from shardfmt.cli.output import progress_bar
 from shardfmt.errors import RankError
@@ -14,15 +12,6 @@ from shardfmt.errors import RankError
 if TYPE_CHECKING:
     from shardfmt.engine.groups import Group
     from shardfmt.engine.meter import ProgressCallback
-
-Distributed = Annotated[
-    bool | None,
-    typer.Option(
-        help="Divide the work among the ranks that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe. "
-        "The default under torchrun.",
-        show_default=False,
-    ),
-]
 
 _SHELLS = {"sh", "bash", "dash", "zsh"}
 

@@ -7,16 +7,12 @@ import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 from shardfmt.errors import StorageError, printable
 
 if TYPE_CHECKING:
     from shardfmt.engine.meter import Progress, ProgressCallback
-
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 def clean(text: object) -> str:
@@ -26,7 +22,7 @@ def clean(text: object) -> str:
 
 
 def emit(text: str) -> None:
-    """Print harmless text. Left to typer, a closed pipe would exit with the code of a difference."""
+    """Print harmless text. A closed pipe ends the command as it ends any other."""
     try:
         print(text, flush=True)
     except OSError as error:

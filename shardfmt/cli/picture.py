@@ -1,17 +1,16 @@
 """Draws which rank holds which part of a tensor."""
 
 import itertools
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
-
-import typer
 
 _WIDTH = 56
 _MOST_ROWS = 24
 _MOST_CELLS = 16
 _END_CELLS, _END_WIDTH = 3, 5
-_COLOURS = ("cyan", "yellow", "green", "magenta", "blue", "red")
+_COLOURS = (46, 43, 42, 45, 44, 41)  # ANSI backgrounds
 
 T = TypeVar("T")
 _Cell = tuple[int, int, int]  # start, stop, and the holder's number
@@ -69,4 +68,6 @@ def _row(cells: Sequence[_Cell], size: int) -> str:
 
 def _cell(holder: int, width: int) -> str:
     text, colour = str(holder).center(width), _COLOURS[holder % len(_COLOURS)]
-    return typer.style(text, fg="black", bg=colour) if sys.stdout.isatty() else text
+    return (
+        f"\x1b[30;{colour}m{text}\x1b[0m" if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else text
+    )

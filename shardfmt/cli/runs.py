@@ -1,28 +1,18 @@
 """The commands on run folders: `list` and `prune`."""
 
 import dataclasses
-import enum
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
-
-from shardfmt.cli.output import AsJson, counted, print_json, print_table, say, size_text
+from shardfmt.cli.output import counted, print_json, print_table, say, size_text
 from shardfmt.errors import NotFoundError, StorageError, itemize
 
 if TYPE_CHECKING:
     from shardfmt.manager import CheckpointManager
     from shardfmt.manager.listing import RunEntry
 
-RunPath = Annotated[str, typer.Argument(metavar="RUN", help="The folder or URI of a run.")]
 
-
-class Mode(enum.StrEnum):
-    min = "min"
-    max = "max"
-
-
-def list_run(run: RunPath, as_json: AsJson = False) -> None:
+def list_run(run: str, as_json: bool) -> None:
     """List the checkpoints of a run, with their metrics and tags."""
     manager = _open(run)
     entries = manager.list()
@@ -35,29 +25,12 @@ def list_run(run: RunPath, as_json: AsJson = False) -> None:
         say(f"{manager.root} has no checkpoint yet")
 
 
-def prune(
-    run: RunPath,
-    keep_last: Annotated[int | None, typer.Option(metavar="N", help="Keep the last N.")] = None,
-    keep_best: Annotated[int | None, typer.Option(metavar="K", help="Keep the best K by --metric.")] = None,
-    keep_every: Annotated[
-        int | None, typer.Option(metavar="N", help="Keep each multiple of N steps.")
-    ] = None,
-    metric: Annotated[str | None, typer.Option(metavar="NAME", help="What the best are chosen by.")] = None,
-    mode: Annotated[
-        Mode, typer.Option(case_sensitive=False, help="Whether the least or the greatest is best.")
-    ] = Mode.min,
-    set_aside: Annotated[
-        bool, typer.Option("--set-aside", help="Also delete what is superseded or damaged.")
-    ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be deleted.")] = False,
-    as_json: AsJson = False,
-) -> None:
+def prune(run: str, set_aside: bool, dry_run: bool, as_json: bool, **policies: Any) -> None:
     """Delete the checkpoints that no --keep option keeps, and the remains of killed saves.
 
     The latest and tagged checkpoints always stay. With no --keep option, all do.
     """
-    policies = {"keep_last": keep_last, "keep_best": keep_best, "keep_every": keep_every}
-    manager = _open(run, **policies, metric=metric, mode=mode.value)
+    manager = _open(run, **policies)
     report = manager.prune(dry_run=dry_run, set_aside=set_aside)
     if report.deleted and not as_json:
         _print_entries(report.deleted, None)

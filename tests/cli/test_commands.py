@@ -86,7 +86,7 @@ def test_mistakes_get_a_message_and_an_exit_code(source, tmp_path):
     cases = [
         (["reshard", source, tmp_path / "x", "--tp", "3"], 2, "is uneven"),
         (["reshard", source, tmp_path / "x", "--mesh", "tp"], 2, "AXIS=N"),
-        (["reshard", source], 2, "Missing argument"),
+        (["reshard", source], 2, "required: DST"),
         (["average", source, "--output", tmp_path / "x", "--weights", "a"], 2, "takes numbers"),
         (["inspect", tmp_path / "nothing"], 3, "holds no checkpoint"),
         (["inspect", source, "--tensor", "qkv"], 3, "did you mean model/qkv?"),
