@@ -160,7 +160,8 @@ class _Folder:
         present = [name for name in (*files, *folders) if not _DRAFT.fullmatch(name)]
         if present and not overwrite:
             raise ExistsError(
-                f"{store.url()} already holds {some(present, 3)}; write elsewhere, or ask to overwrite it"
+                f"{store.url()} already holds {some(present, 3)}; write elsewhere, delete the old files, or "
+                "ask to overwrite, which can replace one file and leaves unrelated ones alone"
             )
         ours = {path.partition("/")[0] for path in self._note.paths}
         rivals = [name for name in present if name not in ours and _RIVAL.fullmatch(name)]

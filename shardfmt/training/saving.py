@@ -18,6 +18,7 @@ from shardfmt.errors import UsageError
 from shardfmt.format.limits import MAX_BLOB_BYTES
 from shardfmt.format.strict_json import Json
 from shardfmt.format.values import encode_value
+from shardfmt.interop.destination import check_hides_nothing
 from shardfmt.layout import Mesh
 from shardfmt.storage import Location, open_store
 from shardfmt.training.collect import Collection
@@ -76,6 +77,8 @@ class PathTarget:
     def prepare(self, team: Team) -> Destination:
         if isinstance(self._destination, UsageError):
             raise self._destination
+        if team.leads and not self._destination.overwrite:
+            check_hides_nothing(self._destination.store)
         return self._destination
 
     def committed(self, team: Team, destination: Destination) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -44,8 +44,6 @@ def test_every_dtype_is_exact_and_the_safetensors_library_agrees(tmp_path, shape
 
 
 def test_every_dtype_of_the_safetensors_library_is_known():
-    import safetensors.torch
-
     assert {str(dtype).removeprefix("torch.") for dtype in safetensors.torch._SIZE} == set(BY_NAME)
 
 
@@ -296,6 +294,13 @@ def test_overwriting_must_be_asked_for_and_leaves_no_old_data(small):
     sf.save({"step": 6, "w": torch.ones(1)}, small, overwrite=True)
     assert sf.open(small).values["step"] == 6
     assert len(list(small.glob("data-*"))) == 1 and (small / "notes.txt").exists()
+
+
+def test_a_checkpoint_of_another_format_is_not_hidden_unasked(tmp_path):
+    safetensors.torch.save_file({"w": torch.ones(1)}, tmp_path / "model.safetensors")
+    with pytest.raises(sf.ExistsError, match="would hide"):
+        sf.save({"step": 1}, tmp_path)
+    assert sf.open(tmp_path).read("model/w") == 1
 
 
 def test_paths_as_people_type_them(tmp_path, monkeypatch):
