@@ -9,7 +9,8 @@ from shardfmt.errors import UsageError
 DEFAULT_MEMORY = 128 << 20
 MIN_MEMORY = 1 << 20  # a window, the block that it is read through, and room to hash and cast them
 
-_MAX_WINDOW = 8 << 20  # larger ones gain nothing, and smaller ones read the blocks at their edges twice
+_LOCAL_WINDOW = 2 << 20  # still in cache when it is written
+_REMOTE_WINDOW = 8 << 20  # long enough to hide a request's latency
 _MIN_WINDOW = 256 << 10
 _MAX_THREADS = 8
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
@@ -31,8 +32,8 @@ def make_budget(max_memory: int | str | None = None, *, remote: bool = False) ->
     # Even one core has use for a second thread, since a sync or a request leaves it idle.
     wanted = 2 if remote else min(max(cores(), 2), _MAX_THREADS)
     threads = max(min(wanted, memory // (16 << 20)), 1)
-    window = min(memory // (4 * threads), _MAX_WINDOW) // _MIN_WINDOW * _MIN_WINDOW
-    return Budget(threads, window, memory // (2 * threads))
+    window = min(memory // (4 * threads), _REMOTE_WINDOW if remote else _LOCAL_WINDOW)
+    return Budget(threads, window - window % _MIN_WINDOW, memory // (2 * threads))
 
 
 def parse_size(size: int | str) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
@@ -15,7 +15,7 @@ from shardfmt.engine.team import DEFAULT_TIMEOUT, Team
 from shardfmt.engine.threads import run_all
 from shardfmt.errors import MismatchError, UsageError
 from shardfmt.format.strict_json import Json
-from shardfmt.storage import Store
+from shardfmt.storage import Location, Store, open_store
 
 T = TypeVar("T")
 
@@ -77,12 +77,12 @@ def start_job(
     action: str,
     *,
     max_memory: int | str | None,
-    remote: bool,
+    places: Iterable[Location],
     progress: ProgressCallback | None,
     group: Group,
 ) -> Iterator[Job]:
-    """`remote` says whether the output goes to an object store. With no `group`, this process works alone."""
-    budget = make_budget(max_memory, remote=remote)
+    """`places` are all that it reads or writes. With no `group`, this process works alone."""
+    budget = make_budget(max_memory, remote=any(open_store(place).remote for place in places))
     with ExitStack() as cleanup, Team(take_seat(group or "self"), action, DEFAULT_TIMEOUT) as team:
         yield Job(team, budget, Meter(progress, team.beat), cleanup)
 

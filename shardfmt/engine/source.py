@@ -1,15 +1,17 @@
 """An open checkpoint of any format: its catalogue, and the means to read what that lists."""
 
 import bisect
+import itertools
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from shardfmt.engine.files import DataFile, read_data_file, read_fully
 from shardfmt.engine.meter import Meter
 from shardfmt.engine.reads import Batch, Extent, Read, batches, buffers_for, deliver, scratch_bytes
-from shardfmt.engine.steps import RUN_BYTES, allocate, block_steps, zero
+from shardfmt.engine.steps import RUN_BYTES, block_steps, zero
 from shardfmt.engine.threads import cores, run_all
 from shardfmt.errors import DamagedError, MismatchError, NotFoundError, UsageError
 from shardfmt.format import strict_json
@@ -29,6 +31,8 @@ _LOCAL_BATCH = RUN_BYTES
 _REMOTE_BATCH = 8 << 20  # long enough to hide a request's latency
 _REMOTE_GAP = 256 << 10  # cheaper to read through than to make another request
 _MAX_THREADS = 8
+# Each read empties the core's cache, so Python is much quicker at preparing many batches in one go.
+_JOB_BATCHES = 32
 
 
 class Request(NamedTuple):
@@ -120,17 +124,22 @@ class Source:
             threads = max(min(threads, memory // _LOCAL_BATCH), 1) if self.store.remote else 1
             most = min(most, memory // threads)
 
-        def fetch(batch: Batch) -> None:
-            with self.borrowed(scratch_bytes(batch)) as scratch:
-                everything, per_step = buffers_for(batch, scratch)
+        total = sum([step.stop - step.start for read in reads for step in read.steps])
+        per_job = 1 if self.store.remote else max(min(total // (2 * threads * most), _JOB_BATCHES), 1)
+        merged = batches(reads, most, gap)
+        jobs = iter(lambda: list(itertools.islice(merged, per_job)), [])
+        with self.store.for_many_reads() as store:
+            run_all(partial(self._run_job, store, meter), jobs, threads)
+
+    def _run_job(self, store: Store, meter: Meter | None, job: list[Batch]) -> None:
+        with self.borrowed(max(map(scratch_bytes, job))) as scratch:
+            for batch, (everything, per_step) in [(batch, buffers_for(batch, scratch)) for batch in job]:
                 read_fully(store, batch.file, batch.start, everything, batch.stop - batch.start)
                 deliver(store, batch.items, per_step)
-            self._count(batch.stop - batch.start)
-            if meter is not None:
-                meter.advance(batch.stop - batch.start)
-
-        with self.store.for_many_reads() as store:
-            run_all(fetch, batches(reads, most, gap), threads)
+        nbytes = sum([batch.stop - batch.start for batch in job])
+        self._count(nbytes)
+        if meter is not None:
+            meter.advance(nbytes)
 
     def fetch(self, file: str, offset: int, buffers: list[memoryview], nbytes: int) -> None:
         """Read bytes without checking them."""
@@ -151,7 +160,7 @@ class Source:
             fitting = next((index for index, spare in enumerate(self._spare) if len(spare) >= nbytes), 0)
             buffer = self._spare.pop(fitting) if self._spare else memoryview(b"")
         if len(buffer) < nbytes:
-            buffer = allocate(nbytes)
+            buffer = memoryview(bytearray(nbytes))
         yield buffer
         with self._lock:
             bisect.insort(self._spare, buffer, key=len)

@@ -71,18 +71,11 @@ def scatter(copies: tuple[Copy, ...], itemsize: int, source: memoryview, target:
 
 def _strided(memory: memoryview, itemsize: int, size: Shape, offset: int, strides: Shape) -> Any:
     """Elements are moved as unsigned integers, so that every dtype takes this one path, bit for bit."""
-    import numpy  # slow to import, and `inspect` never gets here
+    import numpy  # slow to import, and most commands never get here
 
     return numpy.ndarray(
         size, f"u{itemsize}", memory, offset * itemsize, [step * itemsize for step in strides]
     )
-
-
-def allocate(nbytes: int) -> memoryview:
-    """Memory whose pages are touched only when they are used."""
-    import numpy
-
-    return numpy.empty(nbytes, "u1").data
 
 
 def zero(memory: memoryview) -> None:

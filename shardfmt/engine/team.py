@@ -230,7 +230,7 @@ class Team:
                     seen, alive = sign, now
             if now - alive >= patience:
                 return
-            time.sleep(min((now - started) / 16 + 2e-5 * self.size, longest))
+            time.sleep(min((now - started) / 32 + 1e-5 * self.size, longest))
 
     def _part(self) -> None:
         """Rank 0 may host the store and exit next, so it stays until the others have their last reply."""

@@ -13,7 +13,6 @@ from shardfmt.engine.job import WriteReport, start_job
 from shardfmt.engine.meter import ProgressCallback
 from shardfmt.engine.rewrite import OutputTensor, write_checkpoint
 from shardfmt.engine.source import Request, Source
-from shardfmt.engine.steps import allocate
 from shardfmt.engine.tensors import memory_of, tensor_over
 from shardfmt.errors import MismatchError, UsageError, itemize, some
 from shardfmt.format.catalogue import Catalogue, TensorInfo, UnreadableValue, Value
@@ -62,7 +61,7 @@ def average(
     shares = _shares(weights, len(sources))
     store = open_store(output)
     with start_job(
-        "average", max_memory=max_memory, remote=store.remote, progress=progress, group=group
+        "average", max_memory=max_memory, places=(*sources, store), progress=progress, group=group
     ) as job:
         opened = [open_source(source) for source in sources]
         for source, named in zip(opened, sources, strict=True):
@@ -160,7 +159,7 @@ def _windows(terms: Sequence[_Term], layout: Layout, window_bytes: int) -> Itera
     """For each window of `layout`, the terms' bytes in turn. They share one buffer, however many they are."""
     itemsize = terms[0].tensor.dtype.itemsize
     step = window_bytes // _WORKING_BYTES
-    buffer = allocate(min(step, layout._numel) * itemsize)
+    buffer = memoryview(bytearray(min(step, layout._numel) * itemsize))
 
     def read(part: Layout, term: _Term) -> memoryview:
         target = buffer[: part._numel * itemsize]

@@ -45,7 +45,9 @@ def diff(
 
     `only` limits the names: glob patterns, each of which also matches all below it, or a predicate.
     """
-    with start_job("diff", max_memory=max_memory, remote=False, progress=progress, group=None) as job:
+    with start_job(
+        "diff", max_memory=max_memory, places=(first, second), progress=progress, group=None
+    ) as job:
         a, b = open_source(first), open_source(second)
         chosen = matcher("*" if only is None else only)
         ours, theirs = (dict.fromkeys(filter(chosen, source.catalogue.names())) for source in (a, b))

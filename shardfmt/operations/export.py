@@ -62,7 +62,7 @@ def export(
         raise UsageError(f"{destination} names a folder; name the file to write")
     store = open_store(destination)
     with start_job(
-        "export", max_memory=max_memory, remote=store.remote, progress=progress, group=group
+        "export", max_memory=max_memory, places=(source, store), progress=progress, group=group
     ) as job:
         opened = open_source(source)
         job.same_source(opened)

@@ -63,7 +63,7 @@ def reshard(
         )
     store = open_store(destination)
     with start_job(
-        "reshard", max_memory=max_memory, remote=store.remote, progress=progress, group=group
+        "reshard", max_memory=max_memory, places=(source, store), progress=progress, group=group
     ) as job:
         opened = open_source(source)
         job.same_source(opened)

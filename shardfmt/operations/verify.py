@@ -70,7 +70,7 @@ def verify(
 
     If `group` is a process group, its ranks all make this call and divide the work.
     """
-    with start_job("verify", max_memory=max_memory, remote=False, progress=progress, group=group) as job:
+    with start_job("verify", max_memory=max_memory, places=[path], progress=progress, group=group) as job:
         source = open_source(path)
         job.same_source(source)
         catalogue = source.catalogue

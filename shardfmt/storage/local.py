@@ -78,6 +78,9 @@ class LocalStore(Store):
             os.close(kept.pop(thread)[1])
         if thread not in kept:  # a pipe in a file's place must not hang
             kept[thread] = (path, os.open(self.url(path), os.O_RDONLY | os.O_NONBLOCK))
+            if kept is self._kept:
+                with suppress(AttributeError, OSError):  # it only widens the read-ahead, where there is any
+                    os.posix_fadvise(kept[thread][1], 0, 0, os.POSIX_FADV_SEQUENTIAL)
         return kept[thread][1]
 
     @contextmanager

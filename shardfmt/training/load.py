@@ -117,12 +117,14 @@ def load(
             binder = Binder(
                 tree, wants, find_position(mesh, tree.describer.meshes, team.seat), on_mesh_change
             )
+            wants.notes["rounds"] = _rounds_needed(wants, binder, read_once)
             notes = _check(team, tree, wants, binder, allow_missing, allow_unused)
-            sharing = _agree_on_sharing(team, source, wants.fills, read_once)
+            sharing = "sharing" in notes["rounds"] and _agree_on_sharing(team, source, wants.fills, read_once)
         with meter.phase("read", sum(f.held.layout._numel * f.tensor.dtype.itemsize for f in wants.fills)):
             _read(team, source, wants.fills, meter, session if sharing else None)
         with meter.phase("apply"):
-            team.agree(None, lambda _: None)
+            if "handover" in notes["rounds"]:
+                team.agree(None, lambda _: None)
             for action in wants.actions:
                 action()
     for text in notes["warnings"]:
@@ -147,6 +149,13 @@ def _open(team: Team, state: Mapping[str, Any], path: Location) -> tuple[StateTr
     chosen, answer, session = team.agree(tree.describer.question(), decide)
     tree.describer.accept(answer)
     return tree, opening.follow(team, store, source, chosen), session
+
+
+def _rounds_needed(wants: Wants, binder: Binder, read_once: bool | None) -> list[str]:
+    """The two rounds that are played only if some rank needs them. Values wait until every rank has read."""
+    may_share = wants.source.store.remote if read_once is None else read_once
+    may_fail_alone = wants.source.catalogue.partial or bool(binder.wishes())
+    return ["sharing"] * (may_share or may_fail_alone) + ["handover"] * bool(wants.actions)
 
 
 def _check(

@@ -1,21 +1,16 @@
 """Copies a state's tensors into buffers that are kept from one asynchronous save to the next."""
 
-import ctypes
 from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 
-from shardfmt.engine.threads import cores, run_all
 from shardfmt.training.held import Held
-from shardfmt.training.transfer import copying, host_tensor, is_plain, raw
+from shardfmt.training.transfer import copying, host_tensor, raw
 
-_MAX_THREADS = 8  # these fill the memory bus
-_JOB_BYTES = 32 << 20
 _SLAB_BYTES = 1 << 30
 _ALIGNMENT = 64
 
-_Move = tuple[int, int, int]
 _Form = tuple[torch.Size, torch.dtype, bool]  # and whether it comes from a GPU
 
 
@@ -30,19 +25,14 @@ class Snapshot:
         if forms != self._forms:
             self._forms, self._copies = [], []  # so that the old and the new never exist together
             self._copies, self._forms = _allocate(forms), forms
-        moves: list[_Move] = []
-        others: defaultdict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
+        by_device: defaultdict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
         for copy, held in zip(self._copies, tensors, strict=True):
-            if is_plain(held.tensor):
-                moves.append((copy.data_ptr(), held.tensor.data_ptr(), copy.nbytes))
-            else:
-                others[held.tensor.device].append((copy, held.tensor))
-        for device, pairs in others.items():
+            by_device[held.tensor.device].append((copy, held.tensor))
+        for device, pairs in by_device.items():
             with copying(device):
                 for copy, tensor in pairs:
                     source = raw(tensor)
                     copy.view(source.dtype).copy_(source, non_blocking=tensor.is_cuda)
-        run_all(_move, _jobs(moves), min(cores(), _MAX_THREADS))
         for held, copy in zip(tensors, self._copies, strict=True):
             held.tensor = copy
 
@@ -80,20 +70,3 @@ def _slab_bytes(needed: int, remaining: int, pinned: bool) -> int:
         1 << max(remaining, 1).bit_length() - 1,
     )
     return max(at_least, min(at_most, _SLAB_BYTES))
-
-
-def _jobs(moves: Sequence[_Move]) -> list[list[_Move]]:
-    jobs: list[list[_Move]] = []
-    size = _JOB_BYTES
-    for move in moves:
-        if size >= _JOB_BYTES:
-            jobs.append([])
-            size = 0
-        jobs[-1].append(move)
-        size += move[2]
-    return jobs
-
-
-def _move(job: Sequence[_Move]) -> None:
-    for target, source, nbytes in job:
-        ctypes.memmove(target, source, nbytes)

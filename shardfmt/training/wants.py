@@ -34,7 +34,7 @@ class Wants:
         self.actions: list[Callable[[], object]] = []
         """What to do, in order, once the tensors are filled."""
         self.notes: defaultdict[str, list[str]] = defaultdict(list)
-        """Under "problems", "warnings" or a field of the report."""
+        """Under "problems", "warnings", "rounds" or a field of the report."""
         self._at_address: dict[int, list[Fill]] = {}
         self._claimed: set[int] = set()
         self._absent: list[tuple[str, Held]] = []

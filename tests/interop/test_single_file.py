@@ -26,7 +26,7 @@ FORMATS = ["torch", "safetensors"]
 
 def write(source, destination, format, *, dtype=None, group=None, **options):
     options = {"optimizer": False, "overwrite": False, "dtype": dtype and dtype_named(dtype), **options}
-    with start_job("export", max_memory="1MiB", remote=False, progress=None, group=group) as job:
+    with start_job("export", max_memory="1MiB", places=[source], progress=None, group=group) as job:
         return write_single_file(job, open_source(source), open_store(destination), format, **options)
 
 

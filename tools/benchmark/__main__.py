@@ -1,4 +1,5 @@
 import argparse
+import compileall
 import os
 import sys
 import tempfile
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+import shardfmt
 from tools.benchmark import background, commands, files, report, scale
 from tools.benchmark.measure import Case, on_ranks
 from tools.benchmark.models import Model, llama_shapes, random_model, small_shapes
@@ -61,6 +63,7 @@ class Benchmark:
                 yield on_ranks(4, files.read_once, title, self.llama, whole, tp, min(self.repeats, 3))
 
     def commands(self) -> Iterator[Case]:
+        compileall.compile_dir(shardfmt.__path__[0], quiet=1)  # as pip does when it installs a package
         yield commands.reshard("reshard, tp 2 to 8", self.llama, 1, self.root / "reshard", self.repeats)
         yield commands.reshard(
             "The same at ten times the size", self.llama, 10, self.root / "reshard", min(self.repeats, 3)
