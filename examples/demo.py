@@ -11,7 +11,7 @@ STOP, END = 5, 10
 TOLERANCE = 1e-4  # another mesh adds in another order; a resume without the moments is off by over 1e-2
 
 
-def python(*arguments, **environment):
+def python(*arguments: str | int | Path, **environment: str) -> str:
     """Run Python, and return what it prints."""
     quiet = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": "1"}
     command = [sys.executable, *map(str, arguments)]
@@ -21,7 +21,7 @@ def python(*arguments, **environment):
     return result.stdout
 
 
-def torchrun(ranks, trainer, *arguments):
+def torchrun(ranks: int, trainer: str, *arguments: str) -> dict[int, float]:
     """A trainer's losses by step. Its ranks meet through files and talk over loopback."""
     with tempfile.TemporaryDirectory() as scratch:
         output = python(
@@ -35,16 +35,16 @@ def torchrun(ranks, trainer, *arguments):
     return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) loss (\S+)", output)}
 
 
-def train(ranks, *arguments):
+def train(ranks: int, *arguments: str) -> dict[int, float]:
     # Without dropout, whose masks depend on the mesh.
     return torchrun(ranks, "train_tp_zero.py", "--dropout=0", *arguments)
 
 
-def say(text):
+def say(text: str) -> None:
     print(text, flush=True)
 
 
-def demo(folder):
+def demo(folder: str) -> None:
     saved, resharded, loaded = f"{folder}/a/step-{STOP}", f"{folder}/tp4", f"{folder}/b/step-{STOP}"
     say(f"1. Train a small Llama to step {STOP} at tp 2 x dp 2 with ZeRO-1, save, and stop")
     before = train(4, "--tp=2", f"--steps={STOP}", f"--save={folder}/a")

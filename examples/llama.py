@@ -20,14 +20,14 @@ SPLITS = {
 }
 
 
-def rotate(x):
+def rotate(x: torch.Tensor) -> torch.Tensor:
     angles = torch.outer(torch.arange(x.size(-2)), 10000 ** -torch.arange(0, 1, 2 / HEAD_SIZE))
     (a, b), cos, sin = x.chunk(2, -1), angles.cos(), angles.sin()
     return torch.cat([a * cos - b * sin, a * sin + b * cos], -1).to(x.dtype)
 
 
 class Block(nn.Module):
-    def __init__(self, dropout):
+    def __init__(self, dropout: float) -> None:
         super().__init__()
         self.attention_norm = nn.RMSNorm(WIDTH)
         self.qkv = nn.Linear(WIDTH, WIDTH + 2 * KV_WIDTH, bias=False)
@@ -37,7 +37,7 @@ class Block(nn.Module):
         self.down = nn.Linear(HIDDEN, WIDTH, bias=False)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
         heads = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2)
         tp = (HEADS + 2 * KV_HEADS) // heads.size(1)
         q, k, v = heads.split([HEADS // tp, KV_HEADS // tp, KV_HEADS // tp], 1)
@@ -48,7 +48,7 @@ class Block(nn.Module):
 
 
 class Llama(nn.Module):
-    def __init__(self, dropout=0.0):
+    def __init__(self, dropout: float = 0.0) -> None:
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, WIDTH)
         self.layers = nn.ModuleDict({str(index): Block(dropout) for index in range(LAYERS)})
@@ -56,7 +56,7 @@ class Llama(nn.Module):
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
         self.embedding.weight = self.head.weight
 
-    def forward(self, tokens):
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         """The loss of predicting each token from those before it."""
         x = self.embedding(tokens[:, :-1])
         for layer in self.layers.values():

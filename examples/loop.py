@@ -2,25 +2,33 @@
 
 import argparse
 import os
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from llama import VOCABULARY, Llama
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import shardfmt as sf
 
 SAMPLES, BATCH, LENGTH = 48, 12, 17
 
+State = dict[str, Any]
+Update = Callable[[], object]
+Parallelize = Callable[[Llama, DeviceMesh], tuple[State, Update]]
 
-def adamw(tensors):
+
+def adamw(tensors: dict[str, torch.Tensor]) -> torch.optim.AdamW:
     """AdamW over tensors by parameter name, with no decay on the norms."""
     decayed = [tensor for name, tensor in tensors.items() if "norm" not in name]
     norms = [tensor for name, tensor in tensors.items() if "norm" in name]
     return torch.optim.AdamW([{"params": decayed}, {"params": norms, "weight_decay": 0.0}], lr=0.01)
 
 
-def whole_state(model, optimizer, described=None):
+def whole_state(
+    model: Llama, optimizer: torch.optim.Optimizer, described: sf.OptimizerState | None = None
+) -> State:
     """All that a resume needs."""
     return {
         "model": model,
@@ -32,7 +40,7 @@ def whole_state(model, optimizer, described=None):
     }
 
 
-def next_batch(progress):
+def next_batch(progress: sf.TrainingMetadata) -> torch.Tensor:
     """Rows of tokens that count upwards, shuffled anew in each epoch. The order is the same on any mesh."""
     epoch, start = divmod(progress.consumed_train_samples, SAMPLES)
     rows = torch.randperm(SAMPLES, generator=torch.Generator().manual_seed(epoch))[start : start + BATCH]
@@ -44,13 +52,15 @@ def next_batch(progress):
 class Run:
     """`parallelize(model, device_mesh)` returns the state, and a function that applies the gradients."""
 
-    def __init__(self, parallelize, tp=1, dtype=torch.float32, dropout=0.0):
+    def __init__(
+        self, parallelize: Parallelize, tp: int = 1, dtype: torch.dtype = torch.float32, dropout: float = 0.0
+    ) -> None:
         self.mesh = init_device_mesh("cpu", (dist.get_world_size() // tp, tp), mesh_dim_names=("dp", "tp"))
         torch.manual_seed(0)
         self.state, self.update = parallelize(Llama(dropout).to(dtype), self.mesh)
         torch.manual_seed(1 + self.mesh["dp"].get_local_rank())  # each replica has its own dropout
 
-    def step(self):
+    def step(self) -> float:
         dp = self.mesh["dp"]
         loss = self.state["model"](next_batch(self.state["progress"]).chunk(dp.size())[dp.get_local_rank()])
         loss.backward()
@@ -62,7 +72,7 @@ class Run:
         return total.item() / dp.size()
 
 
-def main(parallelize):
+def main(parallelize: Parallelize) -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--tp", type=int, default=1, help="the other ranks are data replicas")
     parser.add_argument("--steps", type=int, default=10, help="the step to stop after")
@@ -81,7 +91,7 @@ def main(parallelize):
         # Generators belong to the mesh that saved them. On another, go on with the fresh ones.
         sf.load(run.state, args.resume, mesh=run.mesh, on_mesh_change="keep")
 
-    def save():
+    def save() -> None:
         if args.save:
             sf.save(run.state, f"{args.save}/step-{progress.last_train_step}", mesh=run.mesh, overwrite=True)
 

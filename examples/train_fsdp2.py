@@ -4,15 +4,16 @@ torchrun --nproc-per-node 2 examples/train_fsdp2.py --steps 5 --save run
 torchrun --nproc-per-node 6 examples/train_fsdp2.py --tp 2 --resume run/step-5
 """
 
-from llama import SPLITS
-from loop import adamw, main, whole_state
+from llama import SPLITS, Llama
+from loop import State, Update, adamw, main, whole_state
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import shardfmt as sf
 
 
-def parallelize(model, device_mesh):
+def parallelize(model: Llama, device_mesh: DeviceMesh) -> tuple[State, Update]:
     columns, rows = ColwiseParallel(), RowwiseParallel()
     for block in model.layers.values():
         if device_mesh["tp"].size() > 1:

@@ -6,15 +6,16 @@ torchrun --nproc-per-node 3 examples/train_tp_zero.py --tp 1 --dtype bfloat16 --
 
 import torch
 import torch.distributed as dist
-from llama import SPLITS, VOCABULARY
-from loop import adamw, main, whole_state
+from llama import SPLITS, VOCABULARY, Llama
+from loop import State, Update, adamw, main, whole_state
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import functional as F
 
 import shardfmt as sf
 
 
-def parallelize(model, device_mesh):
+def parallelize(model: Llama, device_mesh: DeviceMesh) -> tuple[State, Update]:
     mesh = sf.Mesh.from_device_mesh(device_mesh)
     masters = {}
     for name, weight in model.named_parameters():
@@ -28,7 +29,7 @@ def parallelize(model, device_mesh):
     add_collectives(model, device_mesh["tp"])
     optimizer = adamw({name: master.tensor for name, master in masters.items()})
 
-    def update():
+    def update() -> None:
         dp = device_mesh["dp"]
         for name, weight in model.named_parameters():
             gradient = summed(weight.grad.float(), dp).flatten() / dp.size()
@@ -42,7 +43,7 @@ def parallelize(model, device_mesh):
     return whole_state(model, optimizer, sf.OptimizerState(optimizer, masters, masters=True)), update
 
 
-def shard_of(whole, layout):
+def shard_of(whole: torch.Tensor, layout: sf.Layout) -> torch.Tensor:
     local = whole.new_zeros(layout.local_shape)
     for pair in layout.pairs:
         local[pair.local_slices] = whole[pair.global_slices]
@@ -52,29 +53,29 @@ def shard_of(whole, layout):
 # The rest is tensor parallelism, and has nothing to do with checkpoints.
 
 
-def summed(tensor, axis):
+def summed(tensor: torch.Tensor, axis: DeviceMesh) -> torch.Tensor:
     total = tensor.detach().clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=axis.get_group())
     return total
 
 
-def add_collectives(model, tp):
+def add_collectives(model: Llama, tp: DeviceMesh) -> None:
     rows = len(model.head.weight)
     first = rows * tp.get_local_rank()
 
-    def enter(x):  # the gradient is summed over the ranks
+    def enter(x: torch.Tensor) -> torch.Tensor:  # the gradient is summed over the ranks
         x = x.view_as(x)
         x.register_hook(lambda gradient: summed(gradient, tp))
         return x
 
-    def leave(x):  # the value is
+    def leave(x: torch.Tensor) -> torch.Tensor:  # the value is
         return summed(x, tp) + (x - x.detach())
 
-    def embed(tokens):
+    def embed(tokens: torch.Tensor) -> torch.Tensor:
         mine = (first <= tokens) & (tokens < first + rows)
         return leave(F.embedding((tokens - first) * mine, model.embedding.weight) * mine[..., None])
 
-    def logits(_module, _inputs, part):
+    def logits(_module: nn.Module, _inputs: object, part: torch.Tensor) -> torch.Tensor:
         return leave(F.pad(part, (first, rows * (tp.size() - 1) - first)))[..., :VOCABULARY]
 
     model.embedding.forward = embed

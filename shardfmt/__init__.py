@@ -124,11 +124,11 @@ else:
     }
     _MODULES = {name: module for module, names in _HOMES.items() for name in names.split()}
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
         return value
 
-    def __dir__():
+    def __dir__() -> list[str]:
         return __all__

@@ -19,9 +19,11 @@ import time
 import traceback
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,9 +33,10 @@ from safetensors.torch import save_file
 import shardfmt as sf
 from tests.nanotron.folders import Run
 from tools import mutations
-from tools.conformance.corpus import write_files
+from tools.conformance.corpus import Files, Json, write_files
 from tools.conformance.descriptions import describe_tensor
 from tools.conformance.generate import valid, valid_values
+from tools.conformance.generate.draft import Draft
 from tools.conformance.run import SCHEMA
 
 _SLOW_SEEDS = ("valid/largest-manifest", "valid/limits")
@@ -46,19 +49,19 @@ class Wrong(Exception):
 
 
 @cache
-def _drafts():
+def _drafts() -> list[Draft]:
     cases = itertools.chain(valid.cases(), valid_values.cases())
     return [draft for record, draft in cases if record["name"] not in _SLOW_SEEDS]
 
 
-def own_files(rng):
+def own_files(rng: random.Random) -> Files:
     draft = copy.deepcopy(rng.choice(_drafts()))
     for _ in range(rng.choice([1, 1, 2, 3])):
         _change(draft, rng)
     return draft.render()
 
 
-def _change(draft, rng):
+def _change(draft: Draft, rng: random.Random) -> None:
     file = rng.choice(list(draft.files.values())) if draft.files else None
     part = rng.choice(["member"] * 6 + ["manifest", "text"] + ["header", "described", "blob"] * bool(file))
     members = [item for item in draft.manifest.values() if item and isinstance(item, dict | list)]
@@ -78,7 +81,7 @@ def _change(draft, rng):
             file.blob(key, mutations.json_text(file.entries[key][2], rng))
 
 
-def _assembled(files, name):
+def _assembled(files: Files, name: str) -> str:
     """A tensor's bytes by plain indexing. It checks only that each element is stored once."""
     manifest = json.loads(files["manifest.json"])
     tensor = next(tensor for tensor in manifest["tensors"] if tensor["name"] == name)
@@ -105,7 +108,7 @@ def _assembled(files, name):
     return whole.tobytes().hex()
 
 
-def _passes(function, *args, **options):
+def _passes(function: Callable[..., object], *args: object, **options: object) -> bool:
     try:
         function(*args, **options)
     except sf.CheckpointError as error:
@@ -117,11 +120,11 @@ def _passes(function, *args, **options):
     return True
 
 
-def _contents(path):
+def _contents(path: Path) -> tuple[dict[str, Json], bool]:
     """The tensors that can be read, and whether anything was found damaged."""
     checkpoint, tensors, damage = sf.open(path), {}, []
 
-    def attempt(read):
+    def attempt(read: Callable[[], Any]) -> Any:
         try:
             return read()
         except sf.CheckpointError as error:
@@ -138,7 +141,7 @@ def _contents(path):
     return tensors, any(damage)
 
 
-def _exercise(path, scratch, rng, files=None):
+def _exercise(path: Path, scratch: Path, rng: random.Random, files: Files | None = None) -> str:
     """Returns how far the checkpoint got. `files` are its files, if it is in our own format."""
     verified = _passes(sf.verify, path)
     if not _passes(sf.open, path):
@@ -162,7 +165,7 @@ def _exercise(path, scratch, rng, files=None):
     return "verified" if verified else "opened"
 
 
-def _check_own(files, tensors, verified, damage):
+def _check_own(files: Files, tensors: dict[str, Json], verified: bool, damage: bool) -> None:
     for name, tensor in tensors.items():
         if tensor["data"] and tensor["data"] != _assembled(files, name):
             raise Wrong(f"{name!a} was read wrongly")
@@ -175,7 +178,7 @@ def _check_own(files, tensors, verified, damage):
 
 
 @cache
-def _foreign_seeds():
+def _foreign_seeds() -> list[tuple[Files, str]]:
     """For each other format: the files, and the one to open if it is not the folder."""
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
@@ -202,7 +205,7 @@ def _foreign_seeds():
         ]
 
 
-def _files_in(folder):
+def _files_in(folder: Path) -> Files:
     return {
         str(path.relative_to(folder)): path.read_bytes()
         for path in sorted(folder.rglob("*"))
@@ -210,14 +213,14 @@ def _files_in(folder):
     }
 
 
-def foreign_files(rng):
+def foreign_files(rng: random.Random) -> tuple[Files, str]:
     files, entry = rng.choice(_foreign_seeds())
     ending = rng.choice(sorted({Path(name).suffix for name in files}))  # or weight files would get most turns
     name = rng.choice([name for name in files if Path(name).suffix == ending])
     return files | {name: mutations.foreign_file(name, files[name], rng)}, entry
 
 
-def run_round(target, seed, keep=None):
+def run_round(target: str, seed: int, keep: Path | None = None) -> str:
     """One changed checkpoint, which depends only on `seed`. It is also written to the folder `keep`."""
     rng = random.Random(seed)
     files, entry = (own_files(rng), "") if target == "own" else foreign_files(rng)
@@ -228,8 +231,8 @@ def run_round(target, seed, keep=None):
         return _exercise(path, Path(scratch), rng, files if target == "own" else None)
 
 
-def _limit_process():
-    def too_slow(*_):
+def _limit_process() -> None:
+    def too_slow(*_: object) -> None:
         raise Wrong(f"a round took over {_ROUND_SECONDS} s")
 
     signal.signal(signal.SIGALRM, too_slow)
@@ -239,7 +242,7 @@ def _limit_process():
     )
 
 
-def main():
+def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--target", choices=["own", "foreign"], action="append", help="default: both")
     parser.add_argument("--seconds", type=float, default=60)

@@ -4,9 +4,13 @@ import copy
 import io
 import json
 import pickletools
+import random
 import re
 import struct
 import zipfile
+from collections.abc import Iterator
+
+from tools.conformance.corpus import Json
 
 NUMBERS = [
     -1,
@@ -80,7 +84,7 @@ _OPCODES = [
 ]
 
 
-def _slots(tree):
+def _slots(tree: Json) -> Iterator[tuple[Json, str | int]]:
     """Each container in `tree`, with each of its keys."""
     if isinstance(tree, dict | list):
         for key in tree.keys() if isinstance(tree, dict) else range(len(tree)):
@@ -88,11 +92,11 @@ def _slots(tree):
             yield from _slots(tree[key])
 
 
-def _anything(rng):
+def _anything(rng: random.Random) -> Json:
     return copy.deepcopy(rng.choice(rng.choice([NUMBERS, STRINGS, OTHERS])))
 
 
-def _similar(old, rng):
+def _similar(old: Json, rng: random.Random) -> Json:
     if type(old) is int:
         return rng.choice([old + 1, old - 1, old * 2, rng.choice(NUMBERS), rng.choice(NUMBERS)])
     if type(old) is str:
@@ -102,7 +106,7 @@ def _similar(old, rng):
     return not old if type(old) is bool else _anything(rng)
 
 
-def tree(root, rng):
+def tree(root: Json, rng: random.Random) -> Json:
     """Change `root` in place. Most changes keep the type, so that they get past the first check."""
     slots = list(_slots(root))
     if not slots:
@@ -129,7 +133,7 @@ def tree(root, rng):
     return root
 
 
-def text(data, rng):
+def text(data: bytes, rng: random.Random) -> bytes:
     """Replace one word or number, or damage a few bytes."""
     words = list(re.finditer(rb"[0-9]+|[A-Za-z_]+", data))
     if words and rng.random() < 0.6:
@@ -145,14 +149,14 @@ def text(data, rng):
     return data[:at] if rng.random() < 0.05 else data[:at] + fill + data[at + length :]
 
 
-def json_text(data, rng):
+def json_text(data: bytes, rng: random.Random) -> bytes:
     if rng.random() < 0.2:
         return text(data, rng)
     holder = tree([json.loads(data)], rng)
     return json.dumps(holder[0] if holder else None, separators=(",", ":")).encode()
 
 
-def pickle(data, rng):
+def pickle(data: bytes, rng: random.Random) -> bytes:
     """Change one instruction. Frames are dropped, since their lengths would no longer hold."""
     listed = list(pickletools.genops(data))
     stops = [start for _, _, start in listed[1:]] + [len(data)]
@@ -175,7 +179,7 @@ def pickle(data, rng):
     return b"".join(code for _, code in ops)
 
 
-def archive(data, rng):
+def archive(data: bytes, rng: random.Random) -> bytes:
     """Change the pickle of a torch file, or another of its records, under a valid CRC."""
     output = io.BytesIO()
     with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(output, "w") as new:
@@ -190,7 +194,7 @@ def archive(data, rng):
     return output.getvalue()
 
 
-def foreign_file(name, data, rng):
+def foreign_file(name: str, data: bytes, rng: random.Random) -> bytes:
     if rng.random() < 0.15:
         return text(data, rng)
     if name.endswith(".safetensors"):

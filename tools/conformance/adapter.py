@@ -3,22 +3,25 @@
 import itertools
 import json
 import sys
+from collections.abc import Sequence
+from typing import Any
 
 import shardfmt as sf
 from shardfmt.format.catalogue import PerRankValue
 from shardfmt.format.dtypes import dtype_named
 from shardfmt.format.names import split_name
 from shardfmt.interop.detect import open_source
+from tools.conformance.corpus import Json
 from tools.conformance.descriptions import build, build_tensor, describe, describe_tensor
 
 _OUTCOMES = {sf.DamagedError: "damaged", sf.TooNewError: "too_new", sf.MismatchError: "incomplete"}
 
 
-def roles():
+def roles() -> list[str]:
     return ["reader", "resharder", "writer"]
 
 
-def read(path):
+def read(path: str) -> Json:
     sf.verify(path)
     checkpoint = sf.open(path)
     catalogue = open_source(path).catalogue  # for what only `load` needs, and so is not public
@@ -41,7 +44,7 @@ def read(path):
     }
 
 
-def _tensor(checkpoint, name):
+def _tensor(checkpoint: sf.Checkpoint, name: str) -> Json:
     try:
         return {"name": name, **describe_tensor(checkpoint.read(name))}
     except sf.MismatchError:
@@ -49,12 +52,12 @@ def _tensor(checkpoint, name):
         return {"name": name, "dtype": dtype_named(info.dtype).code, "shape": info.shape, "data": None}
 
 
-def _per_rank(values, axes):
+def _per_rank(values: dict[tuple[int, ...], object], axes: Sequence[tuple[str, int]]) -> Json:
     places = itertools.product(*(range(size) for _, size in axes))
     return {"mesh": axes, "items": [describe(values[place]) if place in values else None for place in places]}
 
 
-def shard(path, name, layout=None, hint=None, place=None):
+def shard(path: str, name: str, layout: Json = None, hint: Json = None, place: int | None = None) -> Json:
     checkpoint = sf.open(path)
     if hint is None:
         pairs = [sf.SlicesPair(_slices(pair["local"]), _slices(pair["global"])) for pair in layout["pairs"]]
@@ -66,15 +69,15 @@ def shard(path, name, layout=None, hint=None, place=None):
     return {"shape": described["shape"], "data": described["data"]}
 
 
-def _slices(box):
+def _slices(box: list[list[int]]) -> tuple[slice, ...]:
     return tuple(slice(*interval) for interval in box)
 
 
-def reshard(path, destination, sizes):
+def reshard(path: str, destination: str, sizes: dict[str, int]) -> None:
     sf.reshard(path, destination, mesh=sizes)
 
 
-def write(destination, content):
+def write(destination: str, content: Json) -> None:
     leaves = {tensor["name"]: build_tensor(tensor) for tensor in content["tensors"]}
     leaves |= {alias: leaves[target] for alias, target in content["aliases"].items()}
     leaves |= {name: build(value) for name, value in content["values"].items()}
@@ -86,7 +89,7 @@ def write(destination, content):
     )
 
 
-def _tree(leaves, here, containers):
+def _tree(leaves: dict[tuple[str, ...], object], here: tuple[str, ...], containers: dict[str, str]) -> Any:
     """The leaf or the container that the keys `here` lead to."""
     if here in leaves:
         return leaves[here]
@@ -100,7 +103,7 @@ def _tree(leaves, here, containers):
     )
 
 
-def answer(request):
+def answer(request: Json) -> Json:
     operations = {operation.__name__: operation for operation in (roles, read, shard, reshard, write)}
     try:
         return {"ok": operations[request.pop("op")](**request)}

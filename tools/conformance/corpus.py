@@ -4,22 +4,26 @@ import hashlib
 import json
 import lzma
 from pathlib import Path
+from typing import Any
 
 SPEC = Path(__file__).resolve().parents[2] / "spec"
 CORPUS = SPEC / "corpus"
 PACKED = ".xz"
 
+Json = Any
+Files = dict[str, bytes]  # by their paths
 
-def cases():
+
+def cases() -> list[Json]:
     return json.loads((CORPUS / "cases.json").read_bytes())
 
 
-def _stored(folder):
+def _stored(folder: Path) -> Files:
     paths = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     return {path: (folder / path).read_bytes() for path in paths}
 
 
-def files_of(name):
+def files_of(name: str) -> Files:
     """The files of a case, unpacked, by their paths."""
     return {
         path.removesuffix(PACKED): lzma.decompress(data) if path.endswith(PACKED) else data
@@ -27,14 +31,14 @@ def files_of(name):
     }
 
 
-def write_files(files, folder):
+def write_files(files: Files, folder: Path) -> Path:
     for path, data in files.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(data)
     return folder
 
 
-def digest():
+def digest() -> str:
     """The SHA-256 of a listing, as `sha256sum` prints it, of all files in the order of their paths."""
     lines = [f"{hashlib.sha256(data).hexdigest()}  {path}\n" for path, data in _stored(CORPUS).items()]
     return hashlib.sha256("".join(lines).encode()).hexdigest()

@@ -5,12 +5,14 @@ import math
 import struct
 from collections import Counter, OrderedDict, deque
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 import shardfmt as sf
 from shardfmt.format.dtypes import dtype_named
+from tools.conformance.corpus import Json
 
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
@@ -18,12 +20,12 @@ _TEXTS = {"int": int, "str": str, "path": type(Path()), "device": torch.device}
 _KINDS = {kind: name for name, kind in (_SEQUENCES | _MAPPINGS | _TEXTS).items()}
 
 
-def describe_tensor(tensor):
+def describe_tensor(tensor: torch.Tensor) -> Json:
     data = tensor.reshape(-1).view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
     return {"dtype": dtype_named(tensor.dtype).code, "shape": list(tensor.shape), "data": data.hex()}
 
 
-def build_tensor(record):
+def build_tensor(record: Json) -> torch.Tensor:
     dtype, data = dtype_named(record["dtype"]).to_torch(), bytearray.fromhex(record["data"])
     flat = (
         torch.frombuffer(data, dtype=torch.uint8).clone().view(dtype) if data else torch.empty(0, dtype=dtype)
@@ -31,7 +33,7 @@ def build_tensor(record):
     return flat.view(record["shape"])
 
 
-def describe(value):
+def describe(value: Any) -> Json:
     kind = _KINDS.get(type(value))
     if kind in _SEQUENCES:
         return [kind, list(map(describe, value))]
@@ -71,7 +73,7 @@ def describe(value):
     raise TypeError(f"a {type(value)} has no description")
 
 
-def build(description):
+def build(description: Json) -> Any:
     kind, body = description
     if kind in _SEQUENCES:
         return _SEQUENCES[kind](map(build, body))
@@ -80,11 +82,11 @@ def build(description):
     return (_TEXTS | _BUILDERS)[kind](body)
 
 
-def _array(body):
+def _array(body: Json) -> np.ndarray:
     return np.frombuffer(bytes.fromhex(body["data"]), body["dtype"]).reshape(body["shape"])
 
 
-def _progress(body):
+def _progress(body: Json) -> sf.TrainingMetadata:
     stages = body["data_stages"] and [sf.DataStageMetadata(**stage) for stage in body["data_stages"]]
     return sf.TrainingMetadata(**body | {"data_stages": stages})
 

@@ -13,6 +13,7 @@ from jsonschema import Draft202012Validator
 from jsonschema.exceptions import best_match
 
 from tools.conformance import corpus
+from tools.conformance.corpus import Json
 from tools.conformance.session import Failure, Session
 
 ROLES = ("reader", "resharder", "writer")
@@ -20,7 +21,7 @@ SHARDFMT = [sys.executable, "-m", "tools.conformance.adapter"]
 SCHEMA = Draft202012Validator(json.loads((corpus.SPEC / "manifest.schema.json").read_bytes()))
 
 
-def _in_order(tree):
+def _in_order(tree: Json) -> Json:
     """`tree` with the members of each described set sorted."""
     if isinstance(tree, dict):
         return {key: _in_order(item) for key, item in tree.items()}
@@ -32,7 +33,7 @@ def _in_order(tree):
     return items
 
 
-def _compare(found, expected, where):
+def _compare(found: Json, expected: Json, where: str) -> None:
     if isinstance(found, dict) and isinstance(expected, dict) and found.keys() == expected.keys():
         for key in expected:
             _compare(found[key], expected[key], f"{where}[{key!a}]")
@@ -43,7 +44,7 @@ def _compare(found, expected, where):
         raise Failure(f"{where} is {json.dumps(found):.300}, and should be {json.dumps(expected):.300}")
 
 
-def _expect(session, request, expected):
+def _expect(session: Session, request: Json, expected: Json) -> None:
     answer = session.ask(request)
     if "error" in answer and answer["error"] != expected.get("error"):
         raise Failure(f"{request['op']} gave the error {answer['error']!a}: {answer.get('message')!a:.400}")
@@ -51,7 +52,7 @@ def _expect(session, request, expected):
     _compare(_in_order(answer), _in_order(expected), f"the answer to {request['op']}")
 
 
-def _read(case, path, session):
+def _read(case: Json, path: Path, session: Session) -> None:
     expected = {"ok": case["content"]} if "content" in case else {"error": case["outcome"]}
     _expect(session, {"op": "read", "path": str(path)}, expected)
     for shard in case.get("shards", ()):
@@ -62,20 +63,20 @@ def _read(case, path, session):
             raise Failure(f"for {json.dumps(request):.300}, {failure}") from None
 
 
-def _manifest(folder):
+def _manifest(folder: Path) -> Json:
     try:
         return json.loads((folder / "manifest.json").read_bytes())
     except (OSError, ValueError) as error:
         raise Failure(f"its manifest cannot be read: {error}") from None
 
 
-def _judge(folder, content, judge):
+def _judge(folder: Path, content: Json, judge: Session) -> None:
     if error := best_match(SCHEMA.iter_errors(_manifest(folder))):
         raise Failure(f"its manifest does not meet the schema at {error.json_path!a}: {error.message!a:.300}")
     _expect(judge, {"op": "read", "path": str(folder)}, {"ok": content})
 
 
-def _rules(folder, sizes):
+def _rules(folder: Path, sizes: dict[str, int]) -> dict[str, list[Json]]:
     """The rules of each tensor without their defaults, each with the size of its axis."""
     manifest, found = _manifest(folder), {}
     for tensor in manifest["tensors"]:
@@ -88,7 +89,7 @@ def _rules(folder, sizes):
     return found
 
 
-def _reshard(case, path, session, judge):
+def _reshard(case: Json, path: Path, session: Session, judge: Session) -> None:
     for number, sizes in enumerate(case["reshards"]):
         output, content = path.with_name(f"resharded-{number}"), case["content"]
         request = {"op": "reshard", "path": str(path), "destination": str(output), "sizes": sizes}
@@ -98,17 +99,17 @@ def _reshard(case, path, session, judge):
         _compare(_rules(output, {}), _rules(path, sizes), f"for {sizes}, the rules")
 
 
-def _write(case, path, session, judge):
+def _write(case: Json, path: Path, session: Session, judge: Session) -> None:
     output = path.with_name("written")
     _expect(session, {"op": "write", "destination": str(output), "content": case["content"]}, {"ok": None})
     _judge(output, case["content"], judge)
 
 
-def _applies(role, case):
+def _applies(role: str, case: Json) -> bool:
     return role == "reader" or bool(case.get("reshards" if role == "resharder" else "writable"))
 
 
-def _attempt(role, case, session, judge):
+def _attempt(role: str, case: Json, session: Session, judge: Session) -> str | None:
     """What went wrong, if anything did. Each attempt has a copy of the case to itself."""
     with tempfile.TemporaryDirectory() as scratch:
         files = corpus.files_of(case["name"]) if role != "writer" else {}
@@ -123,7 +124,7 @@ def _attempt(role, case, session, judge):
     return None
 
 
-def run(session, judge, roles, pattern):
+def run(session: Session, judge: Session, roles: list[str] | None, pattern: str) -> bool:
     """Prints the failures and the counts. Returns whether every case passed."""
     offered = session.ask({"op": "roles"}).get("ok")
     if not (isinstance(offered, list) and offered and all(role in ROLES for role in offered)):
@@ -146,7 +147,7 @@ def run(session, judge, roles, pattern):
     return passed == tried
 
 
-def main(arguments=None):
+def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.conformance.run", description=__doc__)
     parser.add_argument("--role", action="append", choices=ROLES, help="test only this role")
     parser.add_argument("--case", default="*", metavar="GLOB", help="run only the cases that match")

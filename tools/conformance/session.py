@@ -4,6 +4,9 @@ import json
 import subprocess
 import threading
 from contextlib import suppress
+from typing import Self
+
+from tools.conformance.corpus import Json
 
 
 class Failure(Exception):
@@ -13,17 +16,17 @@ class Failure(Exception):
 class Session:
     """Starts its process when it is first needed, and again after that has died."""
 
-    def __init__(self, command, timeout):
+    def __init__(self, command: list[str], timeout: float) -> None:
         self._command, self._timeout = command, timeout
         self._process = None
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, *_: object) -> None:
         self._stop()
 
-    def ask(self, request):
+    def ask(self, request: Json) -> Json:
         line = self._exchange(json.dumps(request).encode() + b"\n")
         try:
             answer = json.loads(line)
@@ -34,7 +37,7 @@ class Session:
             raise Failure(f"{line!r:.200} is no answer" if line else "the process ended or fell silent")
         return answer
 
-    def _exchange(self, line):
+    def _exchange(self, line: bytes) -> bytes:
         if self._process is None:
             try:
                 self._process = subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -42,7 +45,7 @@ class Session:
                 raise Failure(f"{self._command[0]} cannot be started: {error}") from None
         process, answers = self._process, []
 
-        def converse():
+        def converse() -> None:
             with suppress(OSError, ValueError):
                 process.stdin.write(line)
                 process.stdin.flush()
@@ -53,7 +56,7 @@ class Session:
         self._talker.join(self._timeout)
         return answers[0] if answers else b""
 
-    def _stop(self):
+    def _stop(self) -> None:
         process, self._process = self._process, None
         if process is None:
             return

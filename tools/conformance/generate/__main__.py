@@ -3,22 +3,23 @@
 import argparse
 import json
 import lzma
+from collections.abc import Iterator
 from pathlib import Path
 
-from tools.conformance.corpus import PACKED, write_files
+from tools.conformance.corpus import PACKED, Files, Json, write_files
 from tools.conformance.generate import invalid_files, invalid_manifests, invalid_values, valid, valid_values
 
 _LARGE = 32 << 10  # only the cases about limits are larger, and those repeat themselves
 
 
-def generate():
+def generate() -> Iterator[tuple[Json, Files]]:
     """Each case's record and files."""
     for module in (valid, valid_values, invalid_manifests, invalid_files, invalid_values):
         for record, draft in module.cases():
             yield record, draft.render()
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder

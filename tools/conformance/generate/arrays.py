@@ -3,8 +3,11 @@
 import hashlib
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
+
+from tools.conformance.corpus import Json
 
 BITS = {
     **dict.fromkeys(["BOOL", "U8", "I8", "F4_X2", "F8_E4M3", "F8_E4M3FNUZ"], 8),
@@ -15,8 +18,10 @@ BITS = {
 }
 PAD = None
 
+Indices = Sequence[int | None]  # along one dimension, with PAD for padding
 
-def noise(seed, dtype, shape):
+
+def noise(seed: str, dtype: str, shape: list[int]) -> np.ndarray:
     """Arbitrary bits, the same on every machine. As floats they include NaNs with payloads."""
     width = BITS[dtype] // 8
     data = hashlib.shake_128(seed.encode()).digest(math.prod(shape) * width)
@@ -24,7 +29,7 @@ def noise(seed, dtype, shape):
     return (array & 1 if dtype == "BOOL" else array).reshape(shape)
 
 
-def layout(shape, *lists, flat=None):
+def layout(shape: list[int], *lists: Indices, flat: tuple[int, int] | None = None) -> Json:
     """The layout whose local element (i, j, ...) is whole[lists[0][i], lists[1][j], ...].
 
     Dimensions that have no list are whole.
@@ -38,7 +43,7 @@ def layout(shape, *lists, flat=None):
     return record if flat is None else record | {"flat_range": list(flat)}
 
 
-def _runs(indices):
+def _runs(indices: Indices) -> list[tuple[list[int], list[int]]]:
     real = [(here, there) for here, there in enumerate(indices) if there is not PAD]
     runs = []
     for here, there in real:
@@ -49,7 +54,7 @@ def _runs(indices):
     return runs
 
 
-def take(array, record, padding=0):
+def take(array: np.ndarray, record: Json, padding: int = 0) -> np.ndarray:
     """The stored elements of a layout."""
     local = np.full(record["local_shape"], padding, array.dtype)
     for pair in record["pairs"]:
@@ -57,5 +62,5 @@ def take(array, record, padding=0):
     return local.reshape(-1)[slice(*record["flat_range"])] if "flat_range" in record else local
 
 
-def _slices(box):
+def _slices(box: list[list[int]]) -> tuple[slice, ...]:
     return tuple(slice(*interval) for interval in box)

@@ -1,43 +1,49 @@
 """A checkpoint under construction. It checks nothing, so that it can be made to break any rule."""
 
 import json
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar
 
+import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 
+from tools.conformance.corpus import Files, Json
 from tools.conformance.generate.arrays import BITS, layout, noise, take
 
 BLOCK = 1024
 FILE = "corpus.safetensors"
 _STRAY_PADDING = 0xA5  # a reader that passes stored padding on is caught
 
+_T = TypeVar("_T")
 
-def compact(tree):
+
+def compact(tree: Json) -> bytes:
     return json.dumps(tree, separators=(",", ":")).encode()
 
 
-def seal(text):
+def seal(text: bytes) -> bytes:
     """The manifest for the text of a JSON object."""
     return b'{"checksum":"%s",%s' % (xxh3_64_hexdigest(text[1:]).encode(), text[1:])
 
 
-def unchanged(thing):
+def unchanged(thing: _T) -> _T:
     return thing
 
 
 class DataFile:
     """Each `edit_` hook gets one stage of the file and returns what to use in its place."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         self.entries = {}  # key: dtype, shape and bytes, in data order
         self.described = {"version": "1.0", "layouts": [], "pieces": {}}
         self.edit_table = self.edit_header = self.edit_text = self.edit_prefix = unchanged
         self.edit_record = self.edit_bytes = unchanged
         self.stray = b""  # lies before the table, in no entry
 
-    def blob(self, key, data):
+    def blob(self, key: str, data: bytes) -> None:
         self.entries[key] = ("U8", [len(data)], data)
 
-    def render(self, path, block):
+    def render(self, path: str, block: int) -> tuple[Json, bytes | None]:
         """Its record in the manifest, and its bytes."""
         contents = [data for _, _, data in self.entries.values()]
         blocks = [data[start : start + block] for data in contents for start in range(0, len(data), block)]
@@ -66,7 +72,7 @@ class DataFile:
 class Draft:
     """Keeps the manifest, the files and the content that a reader should find, side by side."""
 
-    def __init__(self, block=BLOCK, **members):
+    def __init__(self, block: int = BLOCK, **members: Json) -> None:
         self.block = block
         self.manifest = {
             "format": "shardfmt",
@@ -83,20 +89,29 @@ class Draft:
         self.shards = []
         self.dump, self.edit_manifest, self.edit_sealed = compact, unchanged, unchanged
 
-    def file(self, path=FILE):
+    def file(self, path: str = FILE) -> DataFile:
         return self.files.setdefault(path, DataFile())
 
-    def _number(self, path):
+    def _number(self, path: str) -> int:
         self.file(path)
         return list(self.files).index(path)
 
-    def _listed(self, member, item):
+    def _listed(self, member: str, item: Json) -> int:
         items = self.manifest.setdefault(member, [])
         if item not in items:
             items.append(item)
         return items.index(item)
 
-    def tensor(self, name, dtype, shape, layouts=None, paths=None, hint=None, holes=False):
+    def tensor(
+        self,
+        name: str,
+        dtype: str,
+        shape: list[int],
+        layouts: list[Json] | None = None,
+        paths: list[str] | None = None,
+        hint: Json = None,
+        holes: bool = False,
+    ) -> Self:
         """Add a tensor with a piece for each of `layouts`, each in the file that `paths` gives it."""
         array = self.arrays[name] = noise(name, dtype, shape)
         if layouts is None:
@@ -116,7 +131,7 @@ class Draft:
         self.found["tensors"].append({"name": name, "dtype": dtype, "shape": list(shape), "data": data})
         return self
 
-    def _piece(self, key, dtype, stored, held, path):
+    def _piece(self, key: str, dtype: str, stored: np.ndarray, held: Json, path: str) -> None:
         file, shape = self.file(path), list(stored.shape)
         if dtype == "F4_X2":
             dtype, shape = "F4", [*shape[:-1], 2 * shape[-1]] if shape else [2]
@@ -125,18 +140,20 @@ class Draft:
             file.described["layouts"].append(held)
         file.described["pieces"][key] = file.described["layouts"].index(held)
 
-    def value(self, name, tree, description=None):
+    def value(self, name: str, tree: Json, description: Json = None) -> Self:
         self.manifest.setdefault("values", {})[name] = {"value": tree}
         self.found["values"][name] = description
         return self
 
-    def value_in_file(self, name, text, description=None, path=FILE):
+    def value_in_file(self, name: str, text: bytes, description: Json = None, path: str = FILE) -> Self:
         self.file(path).blob(f"{name}#value0", text)
         self.manifest.setdefault("values", {})[name] = {"file": self._number(path)}
         self.found["values"][name] = description
         return self
 
-    def per_rank(self, name, mesh, items):
+    def per_rank(
+        self, name: str, mesh: Json, items: Sequence[tuple[str, int | None, Json, Json] | None]
+    ) -> Self:
         """Each item is None, or the path, the rank, the encoded value and its description."""
         for place, item in enumerate(items):
             if item:
@@ -146,47 +163,51 @@ class Draft:
         self.found["per_rank"][name] = {"mesh": mesh, "items": [item and item[3] for item in items]}
         return self
 
-    def attachment(self, name, data, path=FILE):
+    def attachment(self, name: str, data: bytes, path: str = FILE) -> Self:
         self.file(path).blob(f"{name}#file", data)
         self.manifest.setdefault("attachments", {})[name] = self._number(path)
         self.found["attachments"][name] = data.hex()
         return self
 
-    def ask(self, name, wanted, **request):
+    def ask(self, name: str, wanted: Json, **request: Json) -> None:
         """Expect the elements of the layout `wanted`, when asked for it or for the hint in `request`."""
         shard = take(self.arrays[self.manifest.get("aliases", {}).get(name, name)], wanted)
         answer = {"ok": {"shape": list(shard.shape), "data": shard.tobytes().hex()}}
         self.shards.append({"name": name, **(request or {"layout": wanted}), "answer": answer})
 
-    def content(self):
+    def content(self) -> Json:
         empty = {"aliases": {}, "containers": {}, "omitted": [], "mesh": []}
         return self.found | {key: self.manifest.get(key, default) for key, default in empty.items()}
 
-    def render(self):
+    def render(self) -> Files:
         """The bytes of each file, by its path."""
         rendered = {path: file.render(path, self.block) for path, file in self.files.items()}
         manifest = self.edit_manifest(self.manifest | {"files": [record for record, _ in rendered.values()]})
         files = {path: data for path, (_, data) in rendered.items() if data is not None}
         return files | self.unlisted | {"manifest.json": self.edit_sealed(seal(self.dump(manifest)))}
 
-    def edited(self, **hooks):
+    def edited(self, **hooks: Any) -> Self:
         vars(self).update(hooks)
         return self
 
-    def file_edited(self, **hooks):
+    def file_edited(self, **hooks: Any) -> Self:
         vars(self.file()).update(hooks)
         return self
 
 
-def one_tensor(**members):
+Case = tuple[Json, Draft]  # its record in cases.json, and its checkpoint
+Fault = tuple[str, str, Draft] | tuple[str, str, Draft, str]  # the arguments of `invalid`
+
+
+def one_tensor(**members: Json) -> Draft:
     """The valid checkpoint that most cases about data files start from."""
     return Draft(**members).tensor("w", "U16", [2, 3])
 
 
-def put(*path, value):
+def put(*path: str | int, value: Json) -> Callable[[Json], Json]:
     """An edit that sets the member at `path`, or removes it if `value` is `...`."""
 
-    def edit(tree):
+    def edit(tree: Json) -> Json:
         tree = inner = json.loads(json.dumps(tree))
         for key in path[:-1]:
             inner = inner[key]
@@ -199,32 +220,34 @@ def put(*path, value):
     return edit
 
 
-def nested(levels, innermost=0):
+def nested(levels: int, innermost: Json = 0) -> Json:
     for _ in range(levels):
         innermost = [innermost]
     return innermost
 
 
-def valid(name, about, draft, reshards=({},), writable=False):
+def valid(
+    name: str, about: str, draft: Draft, reshards: Sequence[dict[str, int]] = ({},), writable: bool = False
+) -> Case:
     record = {"name": f"valid/{name}", "about": about, "content": draft.content(), "shards": draft.shards}
     return record | {"reshards": list(reshards), "writable": writable}, draft
 
 
-def invalid(rule, name, draft, outcome="damaged"):
+def invalid(rule: str, name: str, draft: Draft, outcome: str = "damaged") -> Case:
     return {"name": f"invalid/{rule.lower()}-{name}", "rule": rule, "outcome": outcome}, draft
 
 
-def mesh(**sizes):
+def mesh(**sizes: int) -> Json:
     return [[axis, size] for axis, size in sizes.items()]
 
 
-def split(axis, dim=0, **options):
+def split(axis: str, dim: int = 0, **options: Json) -> Json:
     return {"type": "split", "axis": axis, "dim": dim, **options}
 
 
-def flat(axis, **options):
+def flat(axis: str, **options: Json) -> Json:
     return {"type": "flat", "axis": axis, **options}
 
 
-def hint(axes, *rules):
+def hint(axes: Json, *rules: Json) -> Json:
     return {"mesh": axes, "rules": list(rules)}

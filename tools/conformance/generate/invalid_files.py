@@ -1,40 +1,44 @@
 """Data files with one fault each."""
 
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tools.conformance.corpus import Json
 from tools.conformance.generate.arrays import layout
-from tools.conformance.generate.draft import Draft, compact, invalid, one_tensor, put
+from tools.conformance.generate.draft import Case, Draft, Fault, compact, invalid, one_tensor, put
 
 
-def cases():
+def cases() -> Iterator[Case]:
     for group in (_bytes, _headers, _entries, _tables):
         for case in group():
             yield invalid(*case)
 
 
-def _edited(**hooks):
+def _edited(**hooks: Any) -> Draft:
     return one_tensor().file_edited(**hooks)
 
 
-def _header(*path, value):
+def _header(*path: str | int, value: Json) -> Draft:
     return _edited(edit_header=put(*path, value=value))
 
 
-def _extra(dtype, shape, data):
+def _extra(dtype: str, shape: list[int], data: bytes) -> Draft:
     """With an entry that the manifest does not mention."""
     draft = one_tensor()
     draft.file().entries["extra"] = (dtype, shape, data)
     return draft
 
 
-def _described(*path, value):
+def _described(*path: str | int, value: Json) -> Draft:
     draft = one_tensor()
     return draft.file_edited(described=put(*path, value=value)(draft.file().described))
 
 
-def _flip(position):
+def _flip(position: int) -> Callable[[bytes], bytes]:
     return lambda data: data[:position] + bytes([data[position] ^ 1]) + data[position:][1:]
 
 
-def _bytes():
+def _bytes() -> Iterator[Fault]:
     yield "FILE-1", "missing", _edited(edit_bytes=lambda _: None)
     yield "FILE-1", "short", _edited(edit_bytes=lambda data: data[:-1])
     yield "FILE-1", "long", _edited(edit_bytes=lambda data: data + b"\0")
@@ -43,7 +47,7 @@ def _bytes():
     yield "LIM-1", "header", _edited(edit_text=lambda text: text.ljust((1 << 26) - 7))
 
 
-def _headers():
+def _headers() -> Iterator[Fault]:
     repeated = b',"__metadata__":' + compact({"shardfmt": compact(one_tensor().file().described).decode()})
     yield "JSON-2", "header", _edited(edit_text=lambda text: text[:-1] + repeated + b"}")
     yield "FILE-4", "length", _edited(edit_text=lambda text: text + b" ", edit_prefix=lambda size: size - 1)
@@ -67,7 +71,7 @@ def _headers():
     yield "TYPE-4", "odd-row", _extra("F4", [2, 1], b"\0")
 
 
-def _entries():
+def _entries() -> Iterator[Fault]:
     yield "FILE-8", "piece", one_tensor().edited(edit_manifest=put("tensors", 0, "name", value="v"))
     yield "FILE-8", "value", one_tensor(values={"v": {"file": 0}})
     yield "FILE-8", "attachment", one_tensor(attachments={"a": 0})
@@ -83,7 +87,7 @@ def _entries():
     yield "FILE-10", "dimensions", attached
 
 
-def _tables():
+def _tables() -> Iterator[Fault]:
     yield "FILE-12", "dtype", _header("__checksums__", "dtype", value="I8")
     yield (
         "FILE-12",

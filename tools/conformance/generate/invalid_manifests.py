@@ -1,10 +1,14 @@
 """Manifests with one fault each. They have data files only where the fault needs one."""
 
 import json
+from collections.abc import Iterator
 
+from tools.conformance.corpus import Json
 from tools.conformance.generate.arrays import layout
 from tools.conformance.generate.draft import (
+    Case,
     Draft,
+    Fault,
     compact,
     flat,
     hint,
@@ -19,13 +23,13 @@ from tools.conformance.generate.draft import (
 TOO_NEW = "too_new"
 
 
-def cases():
+def cases() -> Iterator[Case]:
     for group in (_json, _envelope, _fields, _paths, _names, _layouts, _covers, _hints, _limits, _versions):
         for case in group():
             yield invalid(*case)
 
 
-def _named(*names, **members):
+def _named(*names: str, **members: Json) -> Draft:
     """Tensors with no elements, which need no data file."""
     draft = Draft(**members)
     for name in names:
@@ -33,16 +37,16 @@ def _named(*names, **members):
     return draft
 
 
-def _with_text(extension):
+def _with_text(extension: bytes) -> Draft:
     draft = Draft(extensions={"example.org": "here"})
     return draft.edited(dump=lambda manifest: compact(manifest).replace(b'"here"', extension))
 
 
-def _setting(*path, value, draft=None):
+def _setting(*path: str | int, value: Json, draft: Draft | None = None) -> Draft:
     return (draft or _named("w")).edited(edit_manifest=put(*path, value=value))
 
 
-def _json():
+def _json() -> Iterator[Fault]:
     yield "JSON-1", "trailing-comma", _with_text(b"[1,]")
     yield "JSON-1", "not-utf8", _with_text(b'"\xff"')
     yield "JSON-1", "raw-newline", _with_text(b'"a\nb"')
@@ -53,7 +57,7 @@ def _json():
     yield "JSON-4", "overflow", _with_text(b"1e999")
 
 
-def _envelope():
+def _envelope() -> Iterator[Fault]:
     yield "MAN-1", "space", Draft().edited(edit_sealed=lambda data: data.replace(b":", b": ", 1))
     yield (
         "MAN-1",
@@ -66,7 +70,7 @@ def _envelope():
     yield "MAN-3", "other-format", Draft(format="other")
 
 
-def _fields():
+def _fields() -> Iterator[Fault]:
     yield "MAN-4", "no-layouts", _setting("layouts", value=...)
     yield "MAN-4", "no-features", _setting("required_features", value=...)
     yield "MAN-4", "null-for-absent", Draft(aliases=None)
@@ -92,7 +96,7 @@ def _fields():
     yield "TYPE-3", "unlisted", _setting("dtypes", value={})
 
 
-def _paths():
+def _paths() -> Iterator[Fault]:
     paths = {"parent": "../man-8-parent/corpus.safetensors", "dot": "./corpus.safetensors"}
     for name, path in (paths | {"absolute": "/corpus.safetensors"}).items():
         yield "MAN-8", name, one_tensor().file_edited(edit_record=put("path", value=path))
@@ -101,7 +105,7 @@ def _paths():
     yield "MAN-9", "twice", twice
 
 
-def _names():
+def _names() -> Iterator[Fault]:
     yield "NAME-1", "bare-percent", _named("99%")
     yield "NAME-1", "lower-case", _named("a%2fb")
     yield "NAME-1", "omitted", Draft(omitted=["%41"])
@@ -119,8 +123,8 @@ def _names():
     yield "NAME-6", "negative-in-list", _named("a/-1", containers={"a": "list"})
 
 
-def _layouts():
-    def unused(*pairs, **members):
+def _layouts() -> Iterator[Fault]:
+    def unused(*pairs: tuple[Json, Json], **members: Json) -> Draft:
         listed = [{"local": local, "global": whole} for local, whole in pairs]
         return Draft(layouts=[{"unsharded_shape": [4], "local_shape": [2], "pairs": listed} | members])
 
@@ -136,8 +140,8 @@ def _layouts():
     yield "LAY-5", "backwards", unused(flat_range=[2, 1])
 
 
-def _covers():
-    def of(*layouts, **members):
+def _covers() -> Iterator[Fault]:
+    def of(*layouts: Json, **members: Json) -> Draft:
         return Draft(**members).tensor("w", "U8", [2, 2], list(layouts))
 
     yield "LAY-7", "other-shape", of(layout([2, 2]) | {"unsharded_shape": [3, 2]})
@@ -150,11 +154,11 @@ def _covers():
     yield "LAY-9", "no-pieces", of()
 
 
-def _hints():
-    def unused(*rules):
+def _hints() -> Iterator[Fault]:
+    def unused(*rules: Json) -> Draft:
         return Draft(hints=[hint(mesh(dp=2, tp=2), *rules)])
 
-    def halves(*rules):
+    def halves(*rules: Json) -> Draft:
         layouts = [layout([4], [0, 1]), layout([4], [2, 3])]
         return Draft().tensor("w", "U8", [4], layouts, hint=hint(mesh(tp=2), *rules))
 
@@ -173,7 +177,7 @@ def _hints():
     yield "HINT-7", "fails-everywhere", halves(split("tp", unit=4))
 
 
-def _limits():
+def _limits() -> Iterator[Fault]:
     yield "LIM-1", "manifest", Draft().edited(dump=lambda manifest: compact(manifest).ljust((1 << 26) - 29))
     yield "LIM-2", "nesting", _with_text(json.dumps(nested(255)).encode())
     yield "LIM-3", "bytes", _named("\u00e9" * 2048 + "x")
@@ -195,8 +199,8 @@ def _limits():
     yield "LIM-9", "keys", Draft().per_rank("n" * 4096, mesh(rank=32769), [None] * 32769)
 
 
-def _versions():
-    def bare(**members):
+def _versions() -> Iterator[Fault]:
+    def bare(**members: Json) -> Draft:
         return Draft().edited(edit_manifest=lambda _: {"format": "shardfmt", **members})
 
     yield "VER-2", "three-parts", Draft(version="1.0.0")

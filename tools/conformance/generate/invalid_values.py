@@ -1,14 +1,17 @@
 """Values with one fault each."""
 
-from tools.conformance.generate.draft import Draft, invalid, mesh, nested
+from collections.abc import Iterator
+
+from tools.conformance.corpus import Json
+from tools.conformance.generate.draft import Case, Draft, invalid, mesh, nested
 from tools.conformance.generate.valid_values import STAGE
 
 
-def _array(dtype, shape, data):
+def _array(dtype: str, shape: list[int], data: str) -> Json:
     return {"dtype": dtype, "shape": shape, "data": data}
 
 
-def _progress(**members):
+def _progress(**members: Json) -> Json:
     return {"$progress": {"consumed_train_samples": 6, "data_stages": [STAGE]} | members}
 
 
@@ -60,7 +63,7 @@ _DAMAGED = {
 }
 
 
-def cases():
+def cases() -> Iterator[Case]:
     for rule, trees in _DAMAGED.items():
         for name, tree in trees.items():
             yield invalid(rule, name, Draft().value("v", tree))

@@ -1,9 +1,12 @@
 """Valid checkpoints: tensors, layouts, hints and files. Every shard is written out index by index."""
 
 import json
+from collections.abc import Iterator, Sequence
 
-from tools.conformance.generate.arrays import BITS, PAD, layout
+from tools.conformance.corpus import Json
+from tools.conformance.generate.arrays import BITS, PAD, Indices, layout
 from tools.conformance.generate.draft import (
+    Case,
     Draft,
     compact,
     flat,
@@ -17,7 +20,7 @@ from tools.conformance.generate.draft import (
 )
 
 
-def cases():
+def cases() -> Iterator[Case]:
     yield valid("empty", "No tensor, no value and no data file", Draft(), writable=True)
     yield valid("one-tensor", "One tensor in one piece", one_tensor(), writable=True)
     tensors = (_dtypes, _shapes, _names, _aliases, _lists, _layouts, _blocks, _partial)
@@ -27,7 +30,7 @@ def cases():
         yield make()
 
 
-def _dtypes():
+def _dtypes() -> Case:
     draft = Draft()
     for code in BITS:
         draft.tensor(code, code, [2, 3], [layout([2, 3], [0, 1], [2]), layout([2, 3], [0, 1], [0, 1])])
@@ -38,7 +41,7 @@ def _dtypes():
     )
 
 
-def _shapes():
+def _shapes() -> Case:
     draft = Draft().tensor("scalar", "F32", []).tensor("no rows", "F32", [0, 3]).tensor("none", "F32", [0])
     draft.tensor("flat scalar", "I64", [], [layout([], flat=(0, 0)), layout([], flat=(0, 1))])
     draft.tensor("empty piece", "F16", [2, 0], [layout([2, 0])]).tensor("five", "U8", [2, 1, 3, 1, 2])
@@ -48,7 +51,7 @@ def _shapes():
     return valid("shapes", "Scalars, and tensors and pieces with no elements", draft, writable=True)
 
 
-def _names():
+def _names() -> Case:
     draft = Draft()
     names = [
         "a%2Fb",
@@ -81,7 +84,7 @@ def _names():
     )
 
 
-def _aliases():
+def _aliases() -> Case:
     draft = Draft(
         aliases={"model/head": "model/embed", "other": "model/embed"}, containers={"ids": "int_keys"}
     )
@@ -91,13 +94,13 @@ def _aliases():
     return valid("aliases", "Tied tensors, and integer keys", draft, writable=True)
 
 
-def _lists():
+def _lists() -> Case:
     draft = Draft(containers={"ema": "list", "ema/1": "tuple"}).tensor("ema/0", "F32", [1])
     draft.tensor("ema/1/0/w", "F32", [2]).value("ema/1/1", 0.5, ["float", "3fe0000000000000"])
     return valid("lists", "Lists and tuples around tensors", draft)
 
 
-def _layouts():
+def _layouts() -> Case:
     draft, shape, rest = Draft(), [4, 6], [1, 2, 3, 4, 5]
     tiles = [([2, 3], [0, 1]), ([0, 1], [0, 1, 2, 3]), ([1, 0], [4, 5]), ([2, 3], [2, 3, 4, 5])]
     divisions = {
@@ -124,7 +127,7 @@ def _layouts():
     return valid("layouts", "Tiles, steps, padding that is not zero, and flat ranges; no hints", draft)
 
 
-def _blocks():
+def _blocks() -> Case:
     draft = Draft().tensor("one over", "U8", [1025]).tensor("exact", "F32", [256]).tensor("short", "U8", [1])
     draft.tensor("rows", "F64", [20, 15])
     draft.ask("rows", layout([20, 15], range(20), [7]))
@@ -132,7 +135,14 @@ def _blocks():
     return valid("blocks", "Blocks restart at each entry, and rows cross them", draft, writable=True)
 
 
-def _hinted(draft, name, shape, rules, shards, stored=None):
+def _hinted(
+    draft: Draft,
+    name: str,
+    shape: list[int],
+    rules: list[Json],
+    shards: list[Json],
+    stored: list[Json] | None = None,
+) -> None:
     """A tensor whose hint gives `shards`, one for each place. `stored` are its pieces, where those differ."""
     record = hint(draft.manifest["mesh"], *rules)
     draft.tensor(name, "F16", shape, stored or shards, hint=record)
@@ -140,11 +150,11 @@ def _hinted(draft, name, shape, rules, shards, stored=None):
         draft.ask(name, shard, hint=record, place=place)
 
 
-def _rows(shape, *lists):
+def _rows(shape: list[int], *lists: Indices) -> list[Json]:
     return [layout(shape, rows) for rows in lists]
 
 
-def _splits():
+def _splits() -> Case:
     draft = Draft(mesh=mesh(tp=3))
     _hinted(draft, "chunk", [7], [split("tp")], _rows([7], [0, 1, 2], [3, 4, 5], [6]))
     _hinted(draft, "short", [4], [split("tp")], _rows([4], [0, 1], [2, 3], []))
@@ -157,7 +167,7 @@ def _splits():
     return valid("splits", "Uneven, balanced and empty shares", draft, [{"tp": 1}, {"tp": 2}, {"tp": 5}])
 
 
-def _fused():
+def _fused() -> Case:
     draft = Draft(mesh=mesh(tp=4))
     rule = split("tp", chunks=[8, 4, 4], unit=2, repeat=[False, True, True])
     rows = [[0, 1, 8, 9, 12, 13], [2, 3, 8, 9, 12, 13], [4, 5, 10, 11, 14, 15], [6, 7, 10, 11, 14, 15]]
@@ -171,7 +181,7 @@ def _fused():
     return valid("fused", "Chunks, units and repeated heads, stored once", draft, [{"tp": 1}, {"tp": 2}])
 
 
-def _padded():
+def _padded() -> Case:
     draft = Draft(mesh=mesh(dp=2, tp=2))
     shards = _rows([5, 2], [0, 1, 2, 3], [4, PAD, PAD, PAD])
     _hinted(draft, "vocabulary", [5, 2], [split("tp", pad_to=2)], shards * 2, shards)
@@ -187,10 +197,10 @@ def _padded():
     return valid("padded", "Padding, and one split after another", draft, [{"tp": 4}, {"tp": 1, "dp": 3}])
 
 
-def _flat():
+def _flat() -> Case:
     draft = Draft(mesh=mesh(dp=3, tp=2))
 
-    def shards(windows, halves):
+    def shards(windows: list[tuple[int, int]], halves: Sequence[Indices]) -> list[Json]:
         return [layout([2, 3], [0, 1], half, flat=window) for window in windows for half in halves]
 
     columns, halves = split("tp", 1, pad_to=1), [[0, 1], [2, PAD]]
@@ -206,7 +216,7 @@ def _flat():
     )
 
 
-def _loose_hints():
+def _loose_hints() -> Case:
     draft = Draft(mesh=mesh(dp=2))
     finer = _rows([6], [2, PAD, 0], [1], [5, 4, 3])
     draft.tensor("finer", "U8", [6], finer, hint=hint(mesh(unused=3, ep=2), split("ep")))
@@ -216,7 +226,7 @@ def _loose_hints():
     return valid("loose-hints", "Pieces finer than their shards, and meshes of their own", draft, reshards=())
 
 
-def _partial():
+def _partial() -> Case:
     draft = Draft(required_features=["partial"], mesh=mesh(tp=2)).tensor("here", "F32", [3])
     draft.tensor("half", "F32", [4, 2], _rows([4, 2], [2, 3]), hint=hint(mesh(tp=2), split("tp")), holes=True)
     draft.tensor("elsewhere", "F32", [2], [], holes=True)
@@ -226,8 +236,8 @@ def _partial():
     return valid("partial", "One node's part, with holes", draft, reshards=())
 
 
-def _unusual_text():
-    def dump(manifest):
+def _unusual_text() -> Case:
+    def dump(manifest: Json) -> bytes:
         text = json.dumps(dict(reversed(manifest.items())), indent="\t", ensure_ascii=False)
         return (
             (text.replace('"format"', '"\\u0066ormat"').replace("/", "\\/") + "\n")
@@ -249,7 +259,7 @@ def _unusual_text():
     )
 
 
-def _unusual_files():
+def _unusual_files() -> Case:
     draft = Draft(block=1 << 26, id="_A-" + "z" * 61, omitted=["model/frozen"], containers={"gaps": "list"})
     draft.file().blob("not in the manifest", b"ignored")
     draft.file().blob("nothing", b"")
@@ -264,7 +274,7 @@ def _unusual_files():
     return valid("unusual-files", "Unused and repeated records, entries and files; a list with gaps", draft)
 
 
-def _later_minor():
+def _later_minor() -> Case:
     draft = Draft(version="1.12", later=None, extensions={"example.org": {"$any": [1.5], "x": None}})
     held = layout([4]) | {"later": 1}
     draft.tensor("new rule", "U8", [4], [held], hint=hint(mesh(tp=2), {"type": "spiral"}, split("none", 9)))
@@ -279,7 +289,7 @@ def _later_minor():
     return valid("later-minor", "Version 1.12, with members and rules that 1.0 ignores", draft, reshards=())
 
 
-def _limits():
+def _limits() -> Case:
     axes = mesh(**{f"a{index}": 2 for index in range(15)}, last=32)
     draft = Draft(mesh=axes, extensions={"example.org": nested(254)})
     draft.tensor("\u00e9" * 2048, "U8", [0]).tensor("/".join("k" * 64), "U8", [1])
@@ -293,6 +303,6 @@ def _limits():
     )
 
 
-def _largest_manifest():
+def _largest_manifest() -> Case:
     draft = Draft().edited(dump=lambda manifest: compact(manifest).ljust((1 << 26) - 30))
     return valid("largest-manifest", "A manifest of exactly 64 MiB", draft, reshards=())

@@ -2,9 +2,11 @@
 
 import base64
 import struct
+from collections.abc import Iterator
 
+from tools.conformance.corpus import Json
 from tools.conformance.generate.arrays import BITS, layout, noise
-from tools.conformance.generate.draft import Draft, compact, flat, hint, mesh, split, valid
+from tools.conformance.generate.draft import Case, Draft, compact, flat, hint, mesh, split, valid
 
 NULL, TRUE = ["null", None], ["bool", True]
 NUMPY_DTYPES = [
@@ -17,24 +19,26 @@ NUMPY_DTYPES = [
 ]
 STAGE = {"name": "web", "start_training_step": 1, "consumed_train_samples": 6}
 
+Values = dict[str, tuple[Json, Json]]  # by name: the encoding and the description
 
-def integer(number):
+
+def integer(number: int) -> Json:
     return ["int", str(number)]
 
 
-def real(number):
+def real(number: float) -> Json:
     return ["float", struct.pack(">d", number).hex()]
 
 
-def text(string):
+def text(string: str) -> Json:
     return ["str", string]
 
 
-def mapping(**items):
+def mapping(**items: Json) -> Json:
     return ["dict", [[text(key), item] for key, item in items.items()]]
 
 
-def array(tag, dtype, shape, data):
+def array(tag: str, dtype: str, shape: list[int], data: bytes) -> tuple[Json, Json]:
     record = {"dtype": dtype, "shape": shape}
     return {f"${tag}": record | {"data": base64.b64encode(data).decode()}}, [
         tag,
@@ -42,7 +46,7 @@ def array(tag, dtype, shape, data):
     ]
 
 
-def cases():
+def cases() -> Iterator[Case]:
     yield valid(
         "values", "Plain JSON, and the tags of Python's own types", _of(_plain() | _keyed()), writable=True
     )
@@ -55,14 +59,14 @@ def cases():
         yield make()
 
 
-def _of(values):
+def _of(values: Values) -> Draft:
     draft = Draft()
     for name, (tree, description) in values.items():
         draft.value(name, tree, description)
     return draft
 
 
-def _plain():
+def _plain() -> Values:
     most, floats = 2**53 - 1, [1.0, 0.0, -0.0, 0.1, 5e-324, 1.7976931348623157e308, 1e22]
     specials = [{"$float": word} for word in ("nan", "inf", "-inf")]
     return {
@@ -88,7 +92,7 @@ def _plain():
     }
 
 
-def _keyed():
+def _keyed() -> Values:
     keys = [
         (None, NULL),
         (True, TRUE),
@@ -118,7 +122,7 @@ def _keyed():
     }
 
 
-def _arrays():
+def _arrays() -> Values:
     values = {
         "dtypes": ([{"$dtype": code} for code in BITS], ["list", [["dtype", code] for code in BITS]]),
         "size": ({"$size": [3, 0, -1]}, ["size", [3, 0, -1]]),
@@ -136,7 +140,7 @@ def _arrays():
     return values
 
 
-def _progress():
+def _progress() -> Values:
     nothing = dict.fromkeys(["last_stage_idx", "data_stages", "consumed_tokens_total"])
     defaults = {"consumed_train_samples": 0, "last_train_step": 0, **nothing}
     code = {"name": "code", "start_training_step": 4, "consumed_train_samples": 4, "sequence_length": 8}
@@ -158,7 +162,7 @@ def _progress():
     }
 
 
-def _spellings():
+def _spellings() -> Case:
     draft = Draft()
     spellings = {
         "exponent": (b" 1E2\n", real(100.0)),
@@ -177,8 +181,8 @@ def _spellings():
     return valid("spellings", "Values in a data file, in forms that shardfmt does not write", draft)
 
 
-def _per_rank():
-    def item(rank):
+def _per_rank() -> Case:
+    def item(rank: int) -> tuple[str, int, Json, Json]:
         return f"corpus/{rank % 2}", rank, {"seed": rank}, mapping(seed=integer(rank))
 
     draft = Draft(mesh=mesh(dp=2, tp=3))
@@ -189,14 +193,14 @@ def _per_rank():
     return valid("per-rank", "Per-rank values over all axes, some and none", draft, [{"dp": 4}])
 
 
-def _attachments():
+def _attachments() -> Case:
     draft = Draft(metadata={"note": "a", "sizes": {"$tuple": [1]}}).tensor("tokenizer.model", "U8", [1])
     draft.found["metadata"] = mapping(note=text("a"), sizes=["tuple", [integer(1)]])
     draft.attachment("tokenizer.model", noise("file", "U8", [1030]).tobytes()).attachment("empty", b"")
     return valid("attachments", "Attached files and the user's metadata", draft, writable=True)
 
 
-def _training():
+def _training() -> Case:
     axes = mesh(dp=2, tp=2)
     draft = Draft(mesh=axes, omitted=["model/frozen.weight"], run={})
     halves = [layout([4, 2], rows) for rows in ([0, 1], [2, 3])]
@@ -207,7 +211,7 @@ def _training():
         draft.tensor(name, "F32", [4, 2], quarters, paths, hint(axes, split("tp"), flat("dp")))
     draft.tensor("optimizer/state/linear.weight/step", "F32", [])
 
-    def groups(first, second):
+    def groups(first: Json, second: Json) -> Json:
         return [{"value": first, "parameters": ["linear.weight"]}, {"value": second, "parameters": []}]
 
     settings = ["per_group", groups(mapping(lr=real(0.5)), mapping())]
