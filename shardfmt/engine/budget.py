@@ -29,8 +29,8 @@ def make_budget(max_memory: int | str | None = None, *, remote: bool = False) ->
     memory = DEFAULT_MEMORY if max_memory is None else parse_size(max_memory)
     if memory < MIN_MEMORY:
         raise UsageError(f"a memory budget of {memory} bytes is too small; allow at least 1 MiB")
-    # Even one core has use for a second thread, since a sync or a request leaves it idle.
-    wanted = 2 if remote else min(max(cores(), 2), _MAX_THREADS)
+    # One thread more than cores, since a sync leaves one idle. A remote store has threads of its own.
+    wanted = 2 if remote else min(cores() + 1, _MAX_THREADS)
     threads = max(min(wanted, memory // (16 << 20)), 1)
     window = min(memory // (4 * threads), _REMOTE_WINDOW if remote else _LOCAL_WINDOW)
     return Budget(threads, window - window % _MIN_WINDOW, memory // (2 * threads))

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import shardfmt as sf
-from tools.benchmark.measure import Case, Sample, alternate, on_ranks
+from tools.benchmark.measure import TOUCHED_BYTES, Case, Sample, alternate, on_ranks, touch_free_memory
 from tools.benchmark.models import Model
 
 SHARDFMT = (sys.executable, "-m", "shardfmt")
@@ -31,6 +31,7 @@ def _timed(command: Sequence[object], output: Path | None = None) -> Sample:
     if output is not None:
         shutil.rmtree(output, ignore_errors=True)
         os.sync()
+        touch_free_memory(TOUCHED_BYTES)
     printed = subprocess.check_output([sys.executable, "-S", "-c", _PEAK, *map(str, command)], text=True)
     seconds, kibibytes = printed.split()[-2:]
     return Sample(float(seconds), 1024 * int(kibibytes))

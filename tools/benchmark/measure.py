@@ -12,8 +12,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 import torch.distributed as dist
+
+TOUCHED_BYTES = 2 << 30  # twice the model
 
 
 class Sample(NamedTuple):
@@ -47,8 +50,17 @@ def _kernel(file: str, field: str) -> int:
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self", file).read_text())[0])
 
 
+def touch_free_memory(nbytes: int) -> None:
+    """A virtual machine hands free pages back to its host, and their next use is several times slower.
+
+    Left alone, that strikes a contender at random. Touched just before, they are there for each.
+    """
+    numpy.ones(nbytes, "u1")
+
+
 def _sample(contender: Contender) -> Sample:
     contender.before()
+    touch_free_memory(TOUCHED_BYTES // dist.get_world_size())
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or memory that an earlier run freed would hide this one's
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
