@@ -155,7 +155,7 @@ def _counted_with_a_flag():
         {(torch.zeros(1),)},
         collections.deque([torch.zeros([1] * 33)]),
         collections.deque(maxlen=2**60),
-        np.zeros([1] * 33),
+        *([np.zeros([1] * 33)] if np.__version__ >= "2" else []),  # numpy 1 has no such array
         np.zeros((0, 1 << 50), "S9"),
         torch.Size([2**60]),
         sf.PerGroup([(1, ["\ud800"])]),
