@@ -81,6 +81,12 @@ def write_file(
     job: Job, destination: Store, size: int, chunks: Callable[[], Iterable[Buffer]], overwrite: bool
 ) -> int:
     """Write the one file that `destination` names, and return its bytes. Rank 0 does the work."""
+    check_file_destination(job, destination, overwrite)
+    store, name = destination.split()
+    return _publish(job, store, OutputFile(name, size, chunks), overwrite)
+
+
+def check_file_destination(job: Job, destination: Store, overwrite: bool) -> None:
     store, name = destination.split()
 
     def begin(_: list[Json]) -> None:
@@ -92,7 +98,6 @@ def write_file(
             )
 
     job.team.agree(None, begin)
-    return _publish(job, store, OutputFile(name, size, chunks), overwrite)
 
 
 def is_unfinished(store: Store, listing: Listing) -> bool:

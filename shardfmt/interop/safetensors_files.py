@@ -73,12 +73,15 @@ def weight_name(key: str) -> str:
     return check_name(join_name(MODEL, key))
 
 
-def safetensors_chunks(
-    tensors: Sequence[WholeTensor], metadata: Mapping[str, str] | None = None
-) -> tuple[int, Callable[[], Iterator[Buffer]]]:
-    """The size of a file that holds `tensors`, and what gives its bytes."""
+def arrange(tensors: Sequence[WholeTensor], metadata: Mapping[str, str]) -> tuple[bytes, list[WholeTensor]]:
+    """A file's header, and its entries in an order in which each element is aligned."""
     aligned = sorted(tensors, key=lambda tensor: -tensor.dtype.bits)
-    header = encode_header([tensor[:3] for tensor in aligned], {**_FRAMEWORK, **(metadata or {})})
+    return encode_header([tensor[:3] for tensor in aligned], {**_FRAMEWORK, **metadata}), aligned
+
+
+def safetensors_chunks(tensors: Sequence[WholeTensor]) -> tuple[int, Callable[[], Iterator[Buffer]]]:
+    """The size of a file that holds `tensors`, and what gives its bytes."""
+    header, aligned = arrange(tensors, {})
 
     def chunks() -> Iterator[Buffer]:
         yield header

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from shardfmt.engine.cast import cast_chunks
 from shardfmt.engine.job import Job, WriteReport
+from shardfmt.engine.joint_file import JointFile, write_jointly
 from shardfmt.engine.output import write_file
 from shardfmt.engine.source import Source
 from shardfmt.errors import UsageError, some
@@ -20,13 +21,14 @@ from shardfmt.format.strict_json import Json
 from shardfmt.interop.destination import check_outside
 from shardfmt.interop.model_weights import Weights, find_weights
 from shardfmt.interop.pickles import MAPPINGS, Refused
-from shardfmt.interop.safetensors_files import INDEX_KEY, MODEL, WholeTensor, safetensors_chunks
+from shardfmt.interop.safetensors_files import INDEX_KEY, MODEL, WholeTensor, arrange
 from shardfmt.interop.single_file_index import encode_index, open_indexed
 from shardfmt.interop.single_file_plain import PlainState
 from shardfmt.interop.torch_file import StoredTensor, StreamedTensor, torch_file_chunks
 from shardfmt.interop.torch_file_reader import read_archive
 from shardfmt.interop.torch_file_zip import Archive
 from shardfmt.interop.trees import Path, add_tree
+from shardfmt.layout.layout import whole_layout, window
 from shardfmt.storage import Buffer, Store
 
 _EXTRA_STATE = "_extra_state"  # the one kind of key under which a module saves something else than a tensor
@@ -85,7 +87,7 @@ def write_single_file(
 
     With `optimizer` the file holds the whole state, and with `extras` all of it but the optimizers.
     """
-    if format not in _WRITERS:
+    if format not in ("safetensors", "torch"):
         raise UsageError(f"a single file is of the format safetensors or torch, not {format!r}")
     check_outside(source, destination)
     if format == "torch" and destination.url().endswith(".safetensors"):
@@ -107,9 +109,14 @@ def write_single_file(
         catalogue.metadata if whole else None,
         whole,
     )
-    size = sum(tensor.nbytes for tensor in contents.tensors.values())
-    written = write_file(job, destination, size, partial(_WRITERS[format], source, contents), overwrite)
     notices = [*catalogue.notices, *_notices(catalogue, names, optimizers, optimizer)]
+    if format == "torch":
+        size = sum(tensor.nbytes for tensor in contents.tensors.values())
+        written = write_file(job, destination, size, partial(_torch_chunks, source, contents), overwrite)
+    else:
+        file = _safetensors_file(job, source, contents)
+        written = file.size
+        notices += write_jointly(job, destination, file, overwrite)
     notices += weights.left_behind(catalogue, catalogue.names() if whole else names)
     return WriteReport(destination.url(), format, len(set(contents.tensors.values())), written, notices)
 
@@ -132,19 +139,23 @@ def _common_container(catalogue: Catalogue, names: list[str]) -> str:
     return ""
 
 
+def _chunks(
+    job: Job, source: Source, tensor: TensorInfo, target: DType, elements: tuple[int, int] | None = None
+) -> Iterator[memoryview]:
+    layout = None if elements is None else window(whole_layout(tensor.shape), *elements)
+    most = job.budget.window
+    return cast_chunks(source.stream(tensor, layout, most), tensor.dtype, target, tensor.name, most)
+
+
 def _streams(
     job: Job, source: Source, names: list[str], weights: set[str], dtype: DType | None
 ) -> dict[str, StreamedTensor]:
-    def chunks(tensor: TensorInfo, target: DType) -> Iterator[memoryview]:
-        window = job.budget.window
-        return cast_chunks(source.stream(tensor, None, window), tensor.dtype, target, tensor.name, window)
-
     streams: dict[tuple[str, DType], StreamedTensor] = {}
     named = {}
     for name in names:
         if tensor := source.catalogue.tensor(name):
             target = dtype if dtype and name in weights and tensor.dtype.floating else tensor.dtype
-            stream = StreamedTensor(target, tensor.shape, partial(chunks, tensor, target))
+            stream = StreamedTensor(target, tensor.shape, partial(_chunks, job, source, tensor, target))
             named[name] = streams.setdefault((tensor.name, target), stream)
     return named
 
@@ -181,17 +192,27 @@ def _torch_chunks(source: Source, contents: _Contents) -> Iterator[Buffer]:
     return torch_file_chunks(tree, _index(source, contents, places))[1]
 
 
-def _safetensors_chunks(source: Source, contents: _Contents) -> Iterator[Buffer]:
+def _safetensors_file(job: Job, source: Source, contents: _Contents) -> JointFile:
     """The format cannot share data, so a tied tensor is written under each name, for a strict load."""
     keys = {name: _key(name, contents.prefix) for name in contents.tensors}
     index = _index(source, contents, {name: (key,) for name, key in keys.items()})
     entries = [WholeTensor(keys[name], t.dtype, t.shape, t.data) for name, t in contents.tensors.items()]
-    return safetensors_chunks(entries, {key: text.decode() for key, text in index.items()})[1]()
+    header, entries = arrange(entries, {key: text.decode() for key, text in index.items()})
+    stored = {key: tensor for name, key in keys.items() if (tensor := source.catalogue.tensor(name))}
+
+    def between(start: int, stop: int) -> Iterator[Buffer]:
+        yield header[start:stop]
+        offset = len(header)
+        for entry in entries:
+            first, end = max(start - offset, 0), min(stop - offset, entry.nbytes)
+            if first < end:
+                elements = (first // entry.dtype.itemsize, end // entry.dtype.itemsize)
+                yield from _chunks(job, source, stored[entry.key], entry.dtype, elements)
+            offset += entry.nbytes
+
+    return JointFile(header, len(header) + sum(entry.nbytes for entry in entries), between)
 
 
 def _key(name: str, prefix: str) -> str:
     rest = name[len(prefix) + 1 :] if prefix else name
     return rest if "/" in rest else unescape(rest)
-
-
-_WRITERS = {"safetensors": _safetensors_chunks, "torch": _torch_chunks}

@@ -48,7 +48,7 @@ def export(
         optimizer: Put the optimizer, and all other state, into the single file too.
         max_file_size: A cap on each file of an `hf` folder. A larger tensor gets a file to itself.
         max_memory: A cap on buffers, in bytes or as text such as `256MiB`.
-        group: A process group whose ranks all make this call, and divide the files of an `hf` folder.
+        group: A process group whose ranks all make this call, and divide the work, unless it is `torch`.
     """
     kind = str(format).strip().lower()
     if kind not in FORMATS:

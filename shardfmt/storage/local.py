@@ -1,6 +1,7 @@
 """Folders on a local or network file system.
 
-Needs no mmap, truncation, seeking on write, links or renaming of folders, which some mounts lack.
+As a store, it needs no mmap, truncation, seeking on write, links or renaming of folders, which some mounts
+lack. Only `allocate` and `write_at` do, and their caller can do without them.
 """
 
 from __future__ import annotations
@@ -102,17 +103,34 @@ class LocalStore(Store):
     def publish(
         self, path: str, chunks: Iterable[Buffer], size: int, *, overwrite: bool, memory: int = UPLOAD_MEMORY
     ) -> None:
-        file = self.url(path)
-        folder = os.path.dirname(file)
-        draft = os.path.join(folder, f".shardfmt-{os.urandom(8).hex()}.tmp")
-        with _translated("write", file):
-            try:
-                _write(draft, chunks)
-                (os.replace if overwrite else _rename_if_absent)(draft, file)
-            finally:
-                with suppress(OSError):
-                    os.unlink(draft)
-            _sync_folder(folder)
+        draft = join(path.rpartition("/")[0], draft_name())
+        try:
+            with _translated("write", self.url(path)):
+                _write(self.url(draft), chunks)
+            self.rename(draft, path, overwrite=overwrite)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(self.url(draft))
+            raise
+
+    def rename(self, draft: str, path: str, *, overwrite: bool) -> None:
+        """Give a finished draft its name in the same folder, atomically and durably."""
+        with _translated("write", self.url(path)):
+            (os.replace if overwrite else _rename_if_absent)(self.url(draft), self.url(path))
+            with suppress(OSError):
+                os.unlink(self.url(draft))
+            _sync_folder(os.path.dirname(self.url(path)))
+
+    def allocate(self, path: str, size: int) -> None:
+        """Make a new file of `size` zeros, for several processes to fill."""
+        self.write(path, [], 0)
+        with _translated("write", self.url(path)):
+            os.truncate(self.url(path), size)
+
+    def write_at(self, path: str, offset: int, chunks: Iterable[Buffer]) -> None:
+        """Write part of a file that exists, and make it durable."""
+        with _translated("write", self.url(path)):
+            _fill(os.open(self.url(path), os.O_WRONLY), offset, chunks)
 
     def list(self, path: str = "") -> Listing:
         listing = Listing({}, [])
@@ -148,6 +166,10 @@ class LocalStore(Store):
             for name in os.listdir(folder):
                 self.delete_tree(join(path, name))
             os.rmdir(folder)
+
+
+def draft_name() -> str:
+    return f".shardfmt-{os.urandom(8).hex()}.tmp"
 
 
 def _failure(action: str, file: str, error: OSError) -> StorageError:
@@ -186,9 +208,13 @@ def _read(descriptor: int, offset: int, buffers: list[memoryview]) -> int:
 
 def _write(file: str, chunks: Iterable[Buffer]) -> None:
     _make_folder(os.path.dirname(file))
-    descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    _fill(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666), 0, chunks)
+
+
+def _fill(descriptor: int, offset: int, chunks: Iterable[Buffer]) -> None:
+    """Write from `offset` on, sync, and close."""
     try:
-        written = started = 0
+        written = started = offset and os.lseek(descriptor, offset, os.SEEK_SET)
         for chunk in _coalesced(chunks):
             rest = memoryview(chunk)
             written += len(rest)
