@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import shardfmt as sf
 from tools.benchmark.files import remove
@@ -21,9 +22,14 @@ _CALIBRATION_STEPS = 150
 
 def _starters(held: Held, root: Path) -> dict[str, Callable[[], Any]]:
     group = dist.new_group(backend="gloo")  # DCP's thread must not share the trainer's
+    start_dcp = partial(dcp.async_save, held.state, checkpoint_id=root, process_group=group)
+    plain = StagingOptions(
+        use_pinned_memory=False, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=False
+    )
     return {
-        "shardfmt": lambda: sf.async_save(held.state, root),
-        "DCP": lambda: dcp.async_save(held.state, checkpoint_id=root, process_group=group),
+        "shardfmt": partial(sf.async_save, held.state, root),
+        "DCP": start_dcp,
+        "DCP, kept stager": partial(start_dcp, async_stager=DefaultStager(plain)),
     }
 
 
