@@ -1,7 +1,7 @@
 """One file that the ranks of a job write together, each its own range of a draft.
 
 Some mounts cannot seek on write, and some keep only the writes of the last client to close a file. So another
-rank reads each range back, and if the attempt fails in any way, rank 0 writes the file alone.
+rank reads each range back, and if that or the storage fails, rank 0 writes the file alone.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -52,7 +52,8 @@ def _try_together(job: Job, destination: Store, file: JointFile, overwrite: bool
     def finish(_: list[Json]) -> None:
         if obstacle is None:
             store.rename(draft.path, name, overwrite=overwrite)
-        draft.discard()
+        else:
+            draft.discard()  # now, since the file that rank 0 writes alone needs its room
 
     job.team.agree(None, finish)
     return obstacle

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import shardfmt as sf
 from shardfmt.storage.local import LocalStore
 from tests.ranks import outcome, run_ranks
+from tests.storage.test_local import failing
 from tests.tensors import assert_same, shard_of
 
 MIB = 1 << 20
@@ -77,16 +78,12 @@ def test_each_rank_writes_a_range_of_the_file_that_one_process_writes(source, tm
     assert max(written) < size / ranks + MIB
 
 
-def refuse(*_):
-    raise OSError(errno.ENOTSUP, "Operation not supported")
-
-
 def no_truncation(rank):
-    os.truncate = refuse
+    os.truncate = failing(errno.ENOTSUP)
 
 
 def no_seeking(rank):
-    os.lseek = refuse
+    os.lseek = failing(errno.ENOTSUP)
 
 
 def lost_writes(rank):
