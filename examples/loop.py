@@ -50,7 +50,10 @@ def next_batch(progress: sf.TrainingMetadata) -> torch.Tensor:
 
 
 class Run:
-    """`parallelize(model, device_mesh)` returns the state, and a function that applies the gradients."""
+    """One rank's training job.
+
+    `parallelize(model, device_mesh)` returns the state, and a function that applies the gradients.
+    """
 
     def __init__(
         self, parallelize: Parallelize, tp: int = 1, dtype: torch.dtype = torch.float32, dropout: float = 0.0
@@ -61,8 +64,10 @@ class Run:
         torch.manual_seed(1 + self.mesh["dp"].get_local_rank())  # each replica has its own dropout
 
     def step(self) -> float:
+        """Train on one batch, and return the mean loss over all replicas."""
         dp = self.mesh["dp"]
-        loss = self.state["model"](next_batch(self.state["progress"]).chunk(dp.size())[dp.get_local_rank()])
+        batch = next_batch(self.state["progress"])
+        loss = self.state["model"](batch.chunk(dp.size())[dp.get_local_rank()])
         loss.backward()
         self.update()
         self.state["model"].zero_grad()

@@ -3,8 +3,13 @@
 Names are imported on first use, so that `import shardfmt` does not pay for torch.
 """
 
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+from shardfmt.old_pickles import register_removed_modules
+
+__version__ = "1.1.0"
 
 __all__ = [
     "Checkpoint",
@@ -18,6 +23,7 @@ __all__ = [
     "DiffReport",
     "ExistsError",
     "Flat",
+    "Hold",
     "Layout",
     "LoadReport",
     "Mesh",
@@ -33,8 +39,10 @@ __all__ = [
     "PruneReport",
     "RandomState",
     "RankError",
+    "RankZero",
     "RunEntry",
     "SaveReport",
+    "ScanReport",
     "Shard",
     "SlicesPair",
     "Split",
@@ -44,12 +52,14 @@ __all__ = [
     "TensorMetadata",
     "TooNewError",
     "TrainingMetadata",
+    "UnsupportedError",
     "UsageError",
     "VerifyReport",
     "WriteReport",
     "annotate",
     "async_save",
     "average",
+    "copy",
     "diff",
     "export",
     "inspect",
@@ -57,12 +67,17 @@ __all__ = [
     "open",
     "reshard",
     "save",
+    "scan",
     "verify",
 ]
 
+# The application decides where the log goes.
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+register_removed_modules()
+
 if TYPE_CHECKING:
-    from shardfmt.engine.job import WriteReport
-    from shardfmt.engine.meter import Progress
+    from shardfmt.engine.offline.job import WriteReport
+    from shardfmt.engine.progress import Progress
     from shardfmt.errors import (
         CheckpointError,
         CheckpointWarning,
@@ -73,61 +88,109 @@ if TYPE_CHECKING:
         RankError,
         StorageError,
         TooNewError,
+        UnsupportedError,
         UsageError,
     )
-    from shardfmt.format.groups import PerGroup
     from shardfmt.format.metadata import CheckpointMetadata, TensorMetadata
-    from shardfmt.format.progress import DataPosition, DataStageMetadata, TrainingMetadata
-    from shardfmt.layout import Flat, Layout, Mesh, SlicesPair, Split
-    from shardfmt.manager import CheckpointManager
+    from shardfmt.format.param_groups import PerGroup
+    from shardfmt.format.training_metadata import DataPosition, DataStageMetadata, TrainingMetadata
+    from shardfmt.layout.layout import Layout, SlicesPair
+    from shardfmt.layout.mesh import Mesh
+    from shardfmt.layout.rules import Flat, Split
     from shardfmt.manager.listing import RunEntry
+    from shardfmt.manager.manager import CheckpointManager
     from shardfmt.manager.pruning import PruneReport
-    from shardfmt.operations.average import average
+    from shardfmt.operations.average.api import average
     from shardfmt.operations.checkpoint import Checkpoint, Piece, StoredTensor, open
+    from shardfmt.operations.copy import copy
     from shardfmt.operations.diff import DiffReport, diff
     from shardfmt.operations.export import export
     from shardfmt.operations.inspect import inspect
-    from shardfmt.operations.reshard import reshard
+    from shardfmt.operations.reshard.api import reshard
+    from shardfmt.operations.scan import ScanReport, scan
     from shardfmt.operations.verify import VerifyReport, verify
-    from shardfmt.training.background import PendingSave
-    from shardfmt.training.load import LoadReport, load
-    from shardfmt.training.random_state import RandomState
-    from shardfmt.training.save import async_save, save
-    from shardfmt.training.saving import SaveReport
-    from shardfmt.training.wrappers import MustMatch, OptimizerState, PerRank, Shard, Stages, annotate
+    from shardfmt.runs.holds import Hold
+    from shardfmt.training.load.api import load
+    from shardfmt.training.load.findings import LoadReport
+    from shardfmt.training.pending import PendingSave
+    from shardfmt.training.save.api import async_save, save
+    from shardfmt.training.save.driver import SaveReport
+    from shardfmt.training.state.random_state import RandomState
+    from shardfmt.training.state.wrappers import (
+        MustMatch,
+        OptimizerState,
+        PerRank,
+        RankZero,
+        Shard,
+        Stages,
+        annotate,
+    )
 else:
-    _HOMES = {
-        "engine.job": "WriteReport",
-        "engine.meter": "Progress",
-        "errors": "CheckpointError CheckpointWarning DamagedError ExistsError MismatchError "
-        "NotFoundError RankError StorageError TooNewError UsageError",
-        "format.groups": "PerGroup",
-        "format.metadata": "CheckpointMetadata TensorMetadata",
-        "format.progress": "DataPosition DataStageMetadata TrainingMetadata",
-        "layout": "Flat Layout Mesh SlicesPair Split",
-        "manager": "CheckpointManager",
-        "manager.listing": "RunEntry",
-        "manager.pruning": "PruneReport",
-        "operations.average": "average",
-        "operations.checkpoint": "Checkpoint Piece StoredTensor open",
-        "operations.diff": "DiffReport diff",
-        "operations.export": "export",
-        "operations.inspect": "inspect",
-        "operations.reshard": "reshard",
-        "operations.verify": "VerifyReport verify",
-        "training.background": "PendingSave",
-        "training.load": "LoadReport load",
-        "training.random_state": "RandomState",
-        "training.save": "async_save save",
-        "training.saving": "SaveReport",
-        "training.wrappers": "MustMatch OptimizerState PerRank Shard Stages annotate",
+    _MODULES = {
+        "Checkpoint": "operations.checkpoint",
+        "CheckpointError": "errors",
+        "CheckpointManager": "manager.manager",
+        "CheckpointMetadata": "format.metadata",
+        "CheckpointWarning": "errors",
+        "DamagedError": "errors",
+        "DataPosition": "format.training_metadata",
+        "DataStageMetadata": "format.training_metadata",
+        "DiffReport": "operations.diff",
+        "ExistsError": "errors",
+        "Flat": "layout.rules",
+        "Hold": "runs.holds",
+        "Layout": "layout.layout",
+        "LoadReport": "training.load.findings",
+        "Mesh": "layout.mesh",
+        "MismatchError": "errors",
+        "MustMatch": "training.state.wrappers",
+        "NotFoundError": "errors",
+        "OptimizerState": "training.state.wrappers",
+        "PendingSave": "training.pending",
+        "PerGroup": "format.param_groups",
+        "PerRank": "training.state.wrappers",
+        "Piece": "operations.checkpoint",
+        "Progress": "engine.progress",
+        "PruneReport": "manager.pruning",
+        "RandomState": "training.state.random_state",
+        "RankError": "errors",
+        "RankZero": "training.state.wrappers",
+        "RunEntry": "manager.listing",
+        "SaveReport": "training.save.driver",
+        "ScanReport": "operations.scan",
+        "Shard": "training.state.wrappers",
+        "SlicesPair": "layout.layout",
+        "Split": "layout.rules",
+        "Stages": "training.state.wrappers",
+        "StorageError": "errors",
+        "StoredTensor": "operations.checkpoint",
+        "TensorMetadata": "format.metadata",
+        "TooNewError": "errors",
+        "TrainingMetadata": "format.training_metadata",
+        "UnsupportedError": "errors",
+        "UsageError": "errors",
+        "VerifyReport": "operations.verify",
+        "WriteReport": "engine.offline.job",
+        "annotate": "training.state.wrappers",
+        "async_save": "training.save.api",
+        "average": "operations.average.api",
+        "copy": "operations.copy",
+        "diff": "operations.diff",
+        "export": "operations.export",
+        "inspect": "operations.inspect",
+        "load": "training.load.api",
+        "open": "operations.checkpoint",
+        "reshard": "operations.reshard.api",
+        "save": "training.save.api",
+        "scan": "operations.scan",
+        "verify": "operations.verify",
     }
-    _MODULES = {name: module for module, names in _HOMES.items() for name in names.split()}
 
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        value = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        globals()[name] = value  # so that the next use does not come here
         return value
 
     def __dir__() -> list[str]:

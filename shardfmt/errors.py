@@ -1,11 +1,21 @@
-"""Everything that shardfmt raises or warns with."""
+"""Everything that shardfmt raises or warns with, and helpers that build the messages."""
 
 import warnings
 from collections.abc import Iterable
 
 
 class CheckpointError(Exception):
-    """The base of every error. The message names the tensor, file or rank, and what to do next."""
+    """The base of every error. The message names the tensor, file or rank, and what to do next.
+
+    Raised by itself, it wraps an exception from other code, which is its `__cause__`.
+
+    Example:
+        >>> try:
+        ...     sf.open("nowhere")
+        ... except sf.CheckpointError as error:
+        ...     print(type(error).__name__)
+        NotFoundError
+    """
 
     def __str__(self) -> str:
         return printable(super().__str__())  # messages quote names that came from a checkpoint
@@ -13,6 +23,10 @@ class CheckpointError(Exception):
 
 class UsageError(CheckpointError, ValueError):
     """An argument, a layout or a part of the state cannot be used as given."""
+
+
+class UnsupportedError(UsageError):
+    """The checkpoint is sound, but holds something that shardfmt cannot read. The message names it."""
 
 
 class NotFoundError(CheckpointError):
@@ -40,33 +54,45 @@ class StorageError(CheckpointError):
 
 
 class RankError(CheckpointError):
-    """Another rank failed or fell silent."""
+    """Another rank failed, or showed no sign of life within the timeout."""
 
 
 class CheckpointWarning(UserWarning):
-    """Something was done that the caller should know of."""
+    """The call succeeded, but did something that the caller should know of."""
 
 
 def warn(message: str) -> None:
+    """Issue a `CheckpointWarning`."""
     warnings.warn(printable(message), CheckpointWarning, stacklevel=3)
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that it cannot drive a terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    """Spell out the control characters in `text`, so that it cannot drive a terminal."""
+    characters = []
+    for character in text:
+        if character.isprintable() or character == "\n":
+            characters.append(character)
+        else:
+            characters.append(character.encode("unicode_escape").decode())
+    return "".join(characters)
 
 
-def some(items: Iterable[object], most: int = 8) -> str:
-    """The first few items, for a message."""
+def list_some(items: Iterable[object], most: int = 8) -> str:
+    """List the first `most` items for a message, and count the rest."""
     listed = list(items)
-    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
-    return ", ".join(map(str, listed[:most])) + rest
+    text = ", ".join(map(str, listed[:most]))
+    if len(listed) > most:
+        text += f" and {len(listed) - most} more"
+    return text
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
+    """Name ranks for a message, as in "rank 3" or "ranks 0, 2"."""
     listed = sorted(set(ranks))
-    return f"rank{'s' * (len(listed) > 1)} {some(listed)}"
+    noun = "ranks" if len(listed) > 1 else "rank"
+    return f"{noun} {list_some(listed)}"
 
 
 def itemize(headline: str, problems: Iterable[str]) -> str:
+    """Build a message with one line for each problem."""
     return "\n  - ".join([f"{headline}:", *problems])

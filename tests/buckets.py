@@ -147,12 +147,19 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def faulty_proxy():
-    """Stores that are opened inside this block reach the test's server through the proxy."""
+def faulty_proxy(tls=None):
+    """Stores that are opened inside this block reach the test's server through the proxy.
+
+    With `tls`, a server's `SSLContext`, the proxy speaks HTTPS.
+    """
     with Proxy(urlsplit(os.environ["AWS_ENDPOINT_URL"]).port) as proxy:
+        environment = S3Server(proxy.server_port).environment
+        if tls is not None:
+            proxy.socket = tls.wrap_socket(proxy.socket, server_side=True)
+            environment = {name: value.replace("http://", "https://") for name, value in environment.items()}
         threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            with mock.patch.dict(os.environ, S3Server(proxy.server_port).environment):
+            with mock.patch.dict(os.environ, environment):
                 yield proxy
         finally:
             proxy.shutdown()

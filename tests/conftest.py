@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 from pathlib import Path
@@ -9,7 +10,13 @@ from tests.buckets import forked
 from tools.s3_server import find_weed, s3_server
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+# Any optimizer step would start CUDA, after which no rank can be forked. Only `make gpu` sees the GPUs.
+if not os.environ.get("SHARDFMT_GPU_TESTS"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # ranks are forked, and a fork breaks a running OpenMP pool
+# A forked rank must not collect its parent's garbage: the destructor of a store or a process group waits for
+# threads that the child does not have.
+os.register_at_fork(after_in_child=gc.freeze)
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

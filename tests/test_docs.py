@@ -1,7 +1,8 @@
 """Runs the manual's examples, and follows its links."""
 
-import os
+import importlib
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -9,8 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.buckets import forked
+
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(python|sh)\n((?s:.*?))^```", re.MULTILINE)
 
 
@@ -29,13 +32,15 @@ def program(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if program(page)], ids=lambda page: page.name)
-def test_examples_run(page, tmp_path):
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     (tmp_path / "page.py").write_text(program(page))
-    environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
-    finished = subprocess.run(
-        [sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
-    assert finished.returncode == 0, finished.stderr
+    if page.name == "README.md":  # as a new user runs it, with nothing imported yet
+        subprocess.run([sys.executable, "page.py"], check=True)
+        return
+    importlib.import_module("torch._dynamo")  # every optimizer imports it, which takes seconds
+    forked(lambda: runpy.run_path("page.py", run_name="__main__"))()
 
 
 def anchors(page):

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
@@ -18,20 +20,16 @@ sf.save({"w": torch.ones(2)}, "saved")
 """
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_saves_and_verifies(tmp_path, origin):
+def test_an_installed_copy_saves_and_verifies(tmp_path):
+    """pip clones the repository, builds a wheel and installs that."""
     project, site = tmp_path / "project", tmp_path / "site"
     shutil.copytree(ROOT / "shardfmt", project / "shardfmt", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, project)
-    if origin == "wheel":
-        subprocess.run([*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, project], check=True)
-        (requirement,) = tmp_path.glob("*.whl")
-    else:
-        git = ["git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Add the package"]):
-            subprocess.run([*git, *command], check=True)
-        requirement = f"git+{project.as_uri()}"
+    git = ["git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Add the package"]):
+        subprocess.run([*git, *command], check=True)
+    requirement = f"git+{project.as_uri()}"
     subprocess.run([*PIP, "install", *OFFLINE, "--no-compile", "--target", site, requirement], check=True)
     outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
     subprocess.run([sys.executable, "-c", PROGRAM, site], check=True, **outside)

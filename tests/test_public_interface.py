@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import inspect
 import re
+from argparse import SUPPRESS
 from pathlib import Path
 
 import shardfmt as sf
@@ -30,7 +31,7 @@ def signature(function):
 
 def members(name, kind):
     made_by_us = dataclasses.is_dataclass(kind) and name.endswith(("Report", "Entry", "Progress", "Piece"))
-    if not made_by_us and name not in ("Checkpoint", "PendingSave", "StoredTensor"):
+    if not made_by_us and name not in ("Checkpoint", "Hold", "PendingSave", "StoredTensor"):
         yield name + signature(kind)
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     instance, attributes = ATTRIBUTES.get(name, (None, ""))
@@ -38,6 +39,15 @@ def members(name, kind):
         value = getattr(instance, member) if member in attributes.split() else getattr(kind, member, None)
         if not member.startswith("_"):
             yield f"{name}.{member}{signature(value) if callable(value) else ''}"
+
+
+def integrations():
+    """Each module's `__all__`, from its text, since its trainer may not be installed."""
+    folder = Path(sf.__file__).with_name("integrations")
+    for file in sorted([*folder.glob("[a-z]*.py"), *folder.glob("[a-z]*/__init__.py")]):
+        module = file.relative_to(folder).parts[0].removesuffix(".py")
+        names = re.search(r"^__all__ = (\[.*?\])", file.read_text(), re.MULTILINE | re.DOTALL)[1]
+        yield from (f"integrations.{module}.{name}" for name in ast.literal_eval(names))
 
 
 def interface():
@@ -49,9 +59,10 @@ def interface():
             yield f"{name}: {', '.join(base.__name__ for base in thing.__bases__)}"
         else:
             yield from members(name, thing)
+    yield from integrations()
     for name, command in build_parser()._actions[-1].choices.items():
         for action in command._actions[1:]:
-            default = f" = {action.default}" if action.default else ""
+            default = f" = {action.default}" if action.default and action.default != SUPPRESS else ""
             yield f"shardfmt {name} {' '.join(action.option_strings) or action.dest}{default}"
     yield from (f"exit {code}: {kind.__name__}" for kind, code in EXIT_CODES.items())
 
@@ -64,12 +75,12 @@ def test_the_reference_mentions_every_name_and_flag():
     words = set(re.findall(r"[\w-]+", REFERENCE.read_text()))
     pinned = PINNED.read_text()
     flags = set(re.findall(r" (--(?!no-)[\w-]+)", pinned))
-    assert {*sf.__all__, *flags, *re.findall(r"^\w+\.(\w+)", pinned, re.MULTILINE)} - words == set()
+    assert {*sf.__all__, *flags, *re.findall(r"^[\w.]+\.(\w+)", pinned, re.MULTILINE)} - words == set()
 
 
 def test_type_checkers_see_the_same_names():
     imports = [
         node for node in ast.walk(ast.parse(inspect.getsource(sf))) if isinstance(node, ast.ImportFrom)
     ]
-    typed = {alias.name: node.module for node in imports for alias in node.names if "shardfmt" in node.module}
+    typed = {alias.name: node.module for node in imports for alias in node.names if alias.name in sf.__all__}
     assert typed == {name: f"shardfmt.{sf._MODULES[name]}" for name in sf.__all__}

@@ -4,16 +4,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch.distributed as dist
 
-from shardfmt.engine.meter import Meter
-from shardfmt.engine.team import Seat
-from shardfmt.training.saving import PathTarget, SaveOptions, capture_state, run_save
+from shardfmt.distributed.team import RankContext
+from shardfmt.engine.progress import Meter
+from shardfmt.engine.write.protocol import PlanCache
+from shardfmt.training.save.driver import PathTarget, SaveOptions, capture_state, run_save
 
 
 def on_threads(size, function):
     """What `function(seat)` returns or raises for each rank."""
     board = dist.HashStore()
     with ThreadPoolExecutor(size) as pool:
-        futures = [pool.submit(function, Seat(board, rank, size)) for rank in range(size)]
+        futures = [pool.submit(function, RankContext(board, rank, size)) for rank in range(size)]
     return [future.exception() or future.result() for future in futures]
 
 
@@ -26,7 +27,7 @@ def save_states(states, path, **options):
         def capture():
             return capture_state(states[seat.rank], chosen, seat, meter)
 
-        return run_save(capture, PathTarget(path, False), chosen, seat, capture, meter)
+        return run_save(capture, PathTarget(path, False), chosen, seat, PlanCache(), meter)
 
     results = on_threads(len(states), save)
     for result in results:

@@ -4,6 +4,7 @@
     python -m tools.fuzz --target foreign --first 1234 --count 1 --keep found     # one round again
 
 Our own format is changed beneath its checksums, which are then made anew, so that changes reach the parsers.
+The target `coded` does that to format 1.1, where changes reach the decoder, and asks the second reader too.
 """
 
 import argparse
@@ -31,13 +32,16 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 import shardfmt as sf
-from tests.nanotron.folders import Run
-from tools import mutations
-from tools.conformance.corpus import Files, Json, write_files
+from tests.interop.nanotron.folders import Run
+from tools import coded_mutations, mutations, second_reader
+from tools.conformance.corpus import Files, Json, stored_files, write_files
 from tools.conformance.descriptions import describe_tensor
-from tools.conformance.generate import valid, valid_values
+from tools.conformance.generate import valid, valid_coded, valid_values
+from tools.conformance.generate.coded_draft import STEP, CodedDraft
 from tools.conformance.generate.draft import Draft
 from tools.conformance.run import SCHEMA
+
+TARGETS = ("own", "coded", "foreign")
 
 _SLOW_SEEDS = ("valid/largest-manifest", "valid/limits")
 _ROUND_SECONDS = 20
@@ -55,6 +59,7 @@ def _drafts() -> list[Draft]:
 
 
 def own_files(rng: random.Random) -> Files:
+    """The files of a valid case of the corpus, after a few changes."""
     draft = copy.deepcopy(rng.choice(_drafts()))
     for _ in range(rng.choice([1, 1, 2, 3])):
         _change(draft, rng)
@@ -62,8 +67,12 @@ def own_files(rng: random.Random) -> Files:
 
 
 def _change(draft: Draft, rng: random.Random) -> None:
-    file = rng.choice(list(draft.files.values())) if draft.files else None
-    part = rng.choice(["member"] * 6 + ["manifest", "text"] + ["header", "described", "blob"] * bool(file))
+    """Make one change, in a part that is chosen by these weights."""
+    parts = ["member"] * 6 + ["manifest", "text"]
+    if draft.files:
+        file = rng.choice(list(draft.files.values()))
+        parts += ["header", "described", "blob"]
+    part = rng.choice(parts)
     members = [item for item in draft.manifest.values() if item and isinstance(item, dict | list)]
     if part == "member":  # a header shares its layouts with the manifest, so those change in both
         mutations.tree(rng.choice(members), rng)
@@ -81,34 +90,59 @@ def _change(draft: Draft, rng: random.Random) -> None:
             file.blob(key, mutations.json_text(file.entries[key][2], rng))
 
 
+@cache
+def _coded_drafts() -> list[CodedDraft]:
+    drafts = [draft for _, draft in valid_coded.cases()]
+    return [draft for draft in drafts if "coded" in draft.manifest["required_features"]]
+
+
+def coded_files(rng: random.Random) -> Files:
+    """The files of a changed checkpoint of format 1.1, and of the folder around it."""
+    draft = copy.deepcopy(rng.choice(_coded_drafts()))
+    for _ in range(rng.choice([1, 1, 1, 2])):
+        coded_mutations.change(draft, rng)
+    return draft.render()
+
+
+def _stored_elements(files: Files, record: Json, key: str, kind: str) -> np.ndarray:
+    data, header_size = files[record["path"]], record["header_size"]
+    start, stop = json.loads(data[8:header_size])[key]["data_offsets"]
+    return np.frombuffer(data[header_size + start : header_size + stop], kind)
+
+
+def _indices(box: Json) -> tuple[np.ndarray, ...]:
+    return np.ix_(*(range(start, stop) for start, stop in box))
+
+
 def _assembled(files: Files, name: str) -> str:
     """A tensor's bytes by plain indexing. It checks only that each element is stored once."""
     manifest = json.loads(files["manifest.json"])
     tensor = next(tensor for tensor in manifest["tensors"] if tensor["name"] == name)
-    placement, kind = (
-        manifest["placements"][tensor["placement"]],
-        f"u{manifest['dtypes'][tensor['dtype']] // 8}",
-    )
-    whole, uses, parts = np.zeros(placement["shape"], kind), np.zeros(placement["shape"], "u1"), Counter()
-    for layout, file in placement["pieces"]:
-        layout, record = manifest["layouts"][layout], manifest["files"][file]
-        key, parts[file] = f"{name}#{parts[file]}", parts[file] + 1
+    placement = manifest["placements"][tensor["placement"]]
+    kind = f"u{manifest['dtypes'][tensor['dtype']] // 8}"
+    whole, uses = np.zeros(placement["shape"], kind), np.zeros(placement["shape"], "u1")
+    parts_in_file = Counter()
+    for layout_index, file in placement["pieces"]:
+        layout, key = manifest["layouts"][layout_index], f"{name}#{parts_in_file[file]}"
+        parts_in_file[file] += 1
+        start, stop = layout.get("flat_range", (0, np.inf))
         for pair in layout["pairs"]:
-            here, there = (np.ix_(*(range(*ends) for ends in pair[side])) for side in ("local", "global"))
-            order = np.asarray(np.ravel_multi_index(here, layout["local_shape"]) if here else 0)
-            start, stop = layout.get("flat_range", (0, np.inf))
-            if (held := (start <= order) & (order < stop)).any():
-                data, base = files[record["path"]], record["header_size"]
-                first, end = json.loads(data[8:base])[key]["data_offsets"]
-                stored = np.frombuffer(data[base + first : base + end], kind)
-                whole[there] = np.where(held, stored[np.where(held, order - start, 0)], whole[there])
-                uses[there] += held
+            local, target = _indices(pair["local"]), _indices(pair["global"])
+            # Each element's place in the flattened local tensor, and whether the flat range has it.
+            places = np.asarray(np.ravel_multi_index(local, layout["local_shape"]) if local else 0)
+            is_stored = (start <= places) & (places < stop)
+            if is_stored.any():
+                stored = _stored_elements(files, manifest["files"][file], key, kind)
+                elements = stored[np.where(is_stored, places - start, 0)]
+                whole[target] = np.where(is_stored, elements, whole[target])
+                uses[target] += is_stored
     if (uses != 1).any():
         raise Wrong(f"{name!a} was read, though its pieces do not hold each element once")
     return whole.tobytes().hex()
 
 
 def _passes(function: Callable[..., object], *args: object, **options: object) -> bool:
+    """Whether a call succeeds. It may fail only with a CheckpointError that is fit to be printed."""
     try:
         function(*args, **options)
     except sf.CheckpointError as error:
@@ -177,6 +211,27 @@ def _check_own(files: Files, tensors: dict[str, Json], verified: bool, damage: b
         raise Wrong("verify passed a manifest that the schema refuses")
 
 
+def _exercise_coded(path: Path, scratch: Path, rng: random.Random) -> str:
+    """Hold shardfmt against the second reader: both refuse a checkpoint, or both read the same from it."""
+    theirs = second_reader.answer({"op": "read", "path": str(path)})
+    verified = _passes(sf.verify, path)
+    if verified != ("ok" in theirs):
+        raise Wrong(f"verify gives {verified}, and the second reader {theirs.get('message', 'passes it')}")
+    if not _passes(sf.open, path):
+        return "refused"
+    tensors, damage = _contents(path)  # also where verify fails: a read must refuse by itself, and not crash
+    if not verified:
+        return "opened"
+    expected = {tensor.pop("name"): tensor for tensor in theirs["ok"]["tensors"]}
+    if damage or tensors != expected:
+        raise Wrong("shardfmt and the second reader read different tensors")
+    sf.reshard(path, scratch / "resharded", compress=rng.random() < 0.5)
+    copied = second_reader.answer({"op": "read", "path": str(scratch / "resharded")})
+    if {tensor.pop("name"): tensor for tensor in copied["ok"]["tensors"]} != expected:
+        raise Wrong("resharding changed the tensors")
+    return "verified"
+
+
 @cache
 def _foreign_seeds() -> list[tuple[Files, str]]:
     """For each other format: the files, and the one to open if it is not the folder."""
@@ -199,21 +254,12 @@ def _foreign_seeds() -> list[tuple[Files, str]]:
         dcp.save(state, checkpoint_id=folders["dcp"], no_dist=True)
         Run(layers=1).write(folders["nanotron"], tp=2, dp=2, zero=1)
         sf.export(folders["nanotron"], folders["hf"], format="hf", max_file_size=600)
-        return [
-            (_files_in(folder), {"safetensors": "file.safetensors", "torch": "file.pt"}.get(name, ""))
-            for name, folder in folders.items()
-        ]
-
-
-def _files_in(folder: Path) -> Files:
-    return {
-        str(path.relative_to(folder)): path.read_bytes()
-        for path in sorted(folder.rglob("*"))
-        if path.is_file()
-    }
+        entries = {"safetensors": "file.safetensors", "torch": "file.pt"}
+        return [(stored_files(folder), entries.get(name, "")) for name, folder in folders.items()]
 
 
 def foreign_files(rng: random.Random) -> tuple[Files, str]:
+    """The files of another format with one of them changed, and the one to open if it is not the folder."""
     files, entry = rng.choice(_foreign_seeds())
     ending = rng.choice(sorted({Path(name).suffix for name in files}))  # or weight files would get most turns
     name = rng.choice([name for name in files if Path(name).suffix == ending])
@@ -223,11 +269,18 @@ def foreign_files(rng: random.Random) -> tuple[Files, str]:
 def run_round(target: str, seed: int, keep: Path | None = None) -> str:
     """One changed checkpoint, which depends only on `seed`. It is also written to the folder `keep`."""
     rng = random.Random(seed)
-    files, entry = (own_files(rng), "") if target == "own" else foreign_files(rng)
+    if target == "own":
+        files, entry = own_files(rng), ""
+    elif target == "coded":
+        files, entry = coded_files(rng), STEP
+    else:
+        files, entry = foreign_files(rng)
     if keep:
         write_files(files, keep)
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         path = write_files(files, Path(scratch, "source")) / entry
+        if target == "coded":
+            return _exercise_coded(path, Path(scratch), rng)
         return _exercise(path, Path(scratch), rng, files if target == "own" else None)
 
 
@@ -242,9 +295,28 @@ def _limit_process() -> None:
     )
 
 
+def _try_round(target: str, seed: int, keep: Path | None, bugs: set[object]) -> str:
+    """The outcome of a round. A bug is printed and added to `bugs`, unless it has been seen before."""
+    signal.alarm(_ROUND_SECONDS)
+    try:
+        return run_round(target, seed, keep)
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        finding = str(error)[:60] if isinstance(error, Wrong) else type(error)
+        place = (finding, frame.filename, frame.lineno)
+        if place not in bugs:
+            bugs.add(place)
+            print(f"--target {target} --first {seed} --count 1")
+            print(traceback.format_exc(-5)[-3000:], flush=True)
+        return "BUG"
+    finally:
+        signal.alarm(0)
+
+
 def main() -> bool:
+    """Returns whether a bug was found."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--target", choices=["own", "foreign"], action="append", help="default: both")
+    parser.add_argument("--target", choices=TARGETS, action="append", help="default: all")
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=sys.maxsize, help="stop after this many seeds")
@@ -252,26 +324,14 @@ def main() -> bool:
     options = parser.parse_args()
     _foreign_seeds()
     _limit_process()
-    deadline, outcomes, bugs = time.monotonic() + options.seconds, Counter(), set()
-    for seed in itertools.takewhile(
-        lambda _: time.monotonic() < deadline, range(options.first, options.first + options.count)
-    ):
-        for target in options.target or ("own", "foreign"):
-            signal.alarm(_ROUND_SECONDS)
-            try:
-                outcomes[
-                    target, run_round(target, seed, options.keep and options.keep / f"{target}-{seed}")
-                ] += 1
-            except Exception as error:
-                outcomes[target, "BUG"] += 1
-                frame = traceback.extract_tb(error.__traceback__)[-1]
-                if (place := (type(error), frame.filename, frame.lineno)) not in bugs:
-                    bugs.add(place)
-                    print(
-                        f"--target {target} --first {seed} --count 1\n{traceback.format_exc(-5)[-3000:]}",
-                        flush=True,
-                    )
-            signal.alarm(0)
+    deadline = time.monotonic() + options.seconds
+    outcomes, bugs = Counter(), set()
+    for seed in range(options.first, options.first + options.count):
+        if time.monotonic() >= deadline:
+            break
+        for target in options.target or TARGETS:
+            keep = options.keep / f"{target}-{seed}" if options.keep else None
+            outcomes[target, _try_round(target, seed, keep, bugs)] += 1
     for (target, outcome), count in sorted(outcomes.items()):
         print(f"{target} {outcome}: {count}")
     return bool(bugs)

@@ -12,76 +12,21 @@ from collections.abc import Iterator
 
 from tools.conformance.corpus import Json
 
-NUMBERS = [
-    -1,
-    0,
-    1,
-    2,
-    3,
-    7,
-    33,
-    1024,
-    2**20 + 1,
-    2**31,
-    2**40,
-    2**50,
-    2**53 - 1,
-    2**53,
-    2**63,
-    2**64,
-    -(2**63),
-]
-STRINGS = [
-    "",
-    "/",
-    "..",
-    "../x",
-    "/abs",
-    "%",
-    "a/0",
-    "\0",
-    "\x1b[2J",
-    "\ud800",
-    "\u0662",
-    "x" * 5000,
-    "9" * 5000,
-]
-STRINGS += [
-    "F4",
-    "F4_X2",
-    "F64",
-    "U8",
-    "tp",
-    "pp",
-    "dp",
-    "flat",
-    "split",
-    "list",
-    "partial",
-    "<U1",
-    "|S999999",
-]
-KEYS = ["flat_range", "chunks", "unit", "repeat", "pad_to", "balanced", "hint", "rank", "file", "mesh", "run"]
-KEYS += ["$tuple", "$set", "$frozenset", "$dict", "$counter", "$size", "$progress", "$per_group", "$complex"]
+# fmt: off
+NUMBERS = [-1, 0, 1, 2, 3, 7, 33, 1024, 2**20 + 1, 2**31, 2**40, 2**50,
+           2**53 - 1, 2**53, 2**63, 2**64, -(2**63)]
+# Strings that are bad as paths, names, text or numbers, and then words that mean something in the format.
+STRINGS = ["", "/", "..", "../x", "/abs", "%", "a/0", "\0", "\x1b[2J", "\ud800", "\u0662",
+           "x" * 5000, "9" * 5000,
+           "F4", "F4_X2", "F64", "U8", "tp", "pp", "dp", "flat", "split", "list", "partial",
+           "<U1", "|S999999"]
+KEYS = ["flat_range", "chunks", "unit", "repeat", "pad_to", "balanced", "hint", "rank", "file", "mesh", "run",
+        "$tuple", "$set", "$frozenset", "$dict", "$counter", "$size", "$progress", "$per_group", "$complex"]
 OTHERS = [None, True, False, 0.5, 1.0, 1e308, 10**400, [], {}, [[]], [0, 0], {"$int": "0x" + "f" * 4000}]
-_OPCODES = [
-    b"N",
-    b")",
-    b"]",
-    b"}",
-    b"(",
-    b"\x88",
-    b"\x8f",
-    b"0",
-    b"2",
-    b"R",
-    b"b",
-    b"Q",
-    b"a",
-    b"s",
-    b"t",
-    b"\x85",
-]
+# The instructions of a pickle that take no argument.
+_OPCODES = [b"N", b")", b"]", b"}", b"(", b"\x88", b"\x8f", b"0", b"2", b"R",
+            b"b", b"Q", b"a", b"s", b"t", b"\x85"]
+# fmt: on
 
 
 def _slots(tree: Json) -> Iterator[tuple[Json, str | int]]:
@@ -97,13 +42,16 @@ def _anything(rng: random.Random) -> Json:
 
 
 def _similar(old: Json, rng: random.Random) -> Json:
+    """Another value, of the same type if `old` is a number, a string or a boolean."""
     if type(old) is int:
         return rng.choice([old + 1, old - 1, old * 2, rng.choice(NUMBERS), rng.choice(NUMBERS)])
     if type(old) is str:
         return rng.choice(
             [rng.choice(STRINGS), text(old.encode(errors="replace"), rng).decode(errors="replace")]
         )
-    return not old if type(old) is bool else _anything(rng)
+    if type(old) is bool:
+        return not old
+    return _anything(rng)
 
 
 def tree(root: Json, rng: random.Random) -> Json:
@@ -146,13 +94,16 @@ def text(data: bytes, rng: random.Random) -> bytes:
     fill = rng.choice(
         [rng.randbytes(length), b"\xff" * length, b"\0" * length, b"", data[at : at + length] * 2]
     )
-    return data[:at] if rng.random() < 0.05 else data[:at] + fill + data[at + length :]
+    if rng.random() < 0.05:
+        return data[:at]
+    return data[:at] + fill + data[at + length :]
 
 
 def json_text(data: bytes, rng: random.Random) -> bytes:
+    """Change a JSON text, usually so that it is still JSON."""
     if rng.random() < 0.2:
         return text(data, rng)
-    holder = tree([json.loads(data)], rng)
+    holder = tree([json.loads(data)], rng)  # in a list, so that the root itself can be changed too
     return json.dumps(holder[0] if holder else None, separators=(",", ":")).encode()
 
 
@@ -195,6 +146,7 @@ def archive(data: bytes, rng: random.Random) -> bytes:
 
 
 def foreign_file(name: str, data: bytes, rng: random.Random) -> bytes:
+    """Change a file of another format, usually inside whatever container its name shows."""
     if rng.random() < 0.15:
         return text(data, rng)
     if name.endswith(".safetensors"):
@@ -202,4 +154,7 @@ def foreign_file(name: str, data: bytes, rng: random.Random) -> bytes:
         header = json_text(data[8:end], rng)
         return len(header).to_bytes(8, "little") + header + data[end:]
     changers = {".json": json_text, ".metadata": pickle, ".pt": archive}
-    return next((change for ending, change in changers.items() if name.endswith(ending)), text)(data, rng)
+    for ending, change in changers.items():
+        if name.endswith(ending):
+            return change(data, rng)
+    return text(data, rng)

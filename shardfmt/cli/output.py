@@ -12,17 +12,19 @@ from typing import TYPE_CHECKING, Any
 from shardfmt.errors import StorageError, printable
 
 if TYPE_CHECKING:
-    from shardfmt.engine.meter import Progress, ProgressCallback
+    from shardfmt.engine.progress import Progress, ProgressCallback
 
 
 def clean(text: object) -> str:
-    """One line of harmless text."""
+    """`text` as one line, with control characters spelled out."""
     line = str(text)
-    return line if line.isprintable() else printable(line).replace("\n", "\\n")
+    if line.isprintable():
+        return line
+    return printable(line).replace("\n", "\\n")
 
 
 def emit(text: str) -> None:
-    """Print harmless text. A closed pipe ends the command as it ends any other."""
+    """Print text that is already clean. If the pipe is closed, as by `head`, exit as other commands do."""
     try:
         print(text, flush=True)
     except OSError as error:
@@ -33,21 +35,20 @@ def emit(text: str) -> None:
 
 
 def say(line: object = "") -> None:
+    """Print one line of a command's result."""
     emit(clean(line))
 
 
 def notify(notices: Iterable[object], kind: str = "note") -> None:
+    """Print notices on standard error, where they stay out of a pipe."""
     for notice in notices:
         print(f"{kind}: {clean(notice)}", file=sys.stderr)
 
 
 def print_json(result: Any) -> None:
-    record = (
-        dataclasses.asdict(result)
-        if dataclasses.is_dataclass(result) and not isinstance(result, type)
-        else result
-    )
-    emit(json.dumps(record, indent=2, allow_nan=False))
+    if dataclasses.is_dataclass(result) and not isinstance(result, type):
+        result = dataclasses.asdict(result)
+    emit(json.dumps(result, indent=2, allow_nan=False))
 
 
 def print_table(rows: Sequence[Sequence[object]], indent: str = "") -> None:
@@ -66,7 +67,7 @@ def size_text(nbytes: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 @contextmanager

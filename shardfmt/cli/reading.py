@@ -1,13 +1,14 @@
-"""The commands that only read: inspect, verify and diff. Each imports its operation when it runs."""
+"""The commands that only read: inspect, verify, scan and diff. Each imports its operation when it runs."""
 
 import dataclasses
 import sys
+from typing import Any
 
 from shardfmt.cli.launch import launched
 from shardfmt.cli.output import counted, notify, print_json, print_table, progress_bar, say
 from shardfmt.cli.summary import print_pictures, print_summary
 
-DIFFERENT = 1
+FOUND = 1  # the exit code for a difference, or for a number that is not finite
 
 
 def inspect(path: str, tensor: list[str] | None, as_json: bool) -> None:
@@ -17,10 +18,12 @@ def inspect(path: str, tensor: list[str] | None, as_json: bool) -> None:
     summary = inspect(path, tensor)
     if as_json:
         print_json(summary)
-    elif tensor:
+        return
+    if tensor:
         print_pictures(summary["tensors"])
     else:
         print_summary(summary)
+    notify(summary["notices"])
 
 
 def verify(path: str, max_memory: str | None, distributed: bool | None, as_json: bool) -> None:
@@ -32,15 +35,40 @@ def verify(path: str, max_memory: str | None, distributed: bool | None, as_json:
     if launch.reports and as_json:
         print_json(report)
     elif launch.reports:
-        verdict = (
-            "every checksum holds" if report.checksums else "no checksums of its own, and no fault found"
-        )
+        verdict = "every checksum holds"
+        if not report.checksums:
+            verdict = "no checksums of its own, and no fault found"
         contents = f"{counted(report.tensors, 'tensor')}, {counted(report.files, 'file')}"
         say(f"{report.path}: {verdict} ({contents})")
         notify(report.notices)
 
 
-def diff(first: str, second: str, only: list[str] | None, max_memory: str | None, as_json: bool) -> None:
+def scan(distributed: bool | None, as_json: bool, **options: Any) -> None:
+    """Count the NaNs and infinities in each tensor. Exits with 1 if there are any."""
+    from shardfmt.operations.scan import scan
+
+    with launched(distributed) as launch:
+        report = scan(progress=launch.progress, group=launch.group, **options)
+    if not launch.reports:
+        return
+    if as_json:
+        print_json({"finite": report.finite, **dataclasses.asdict(report)})
+    else:
+        names = {**report.nan, **report.infinite}
+        print_table(
+            [
+                (name, f"{report.nan.get(name, 0)} NaN", f"{report.infinite.get(name, 0)} infinite")
+                for name in names
+            ]
+        )
+        verdict = "all finite" if report.finite else f"{len(names)} not finite"
+        say(f"{report.path}: {verdict} ({counted(report.scanned, 'tensor')} scanned)")
+        notify(report.notices)
+    if not report.finite:
+        sys.exit(FOUND)
+
+
+def diff(first: str, second: str, as_json: bool, **options: Any) -> None:
     """Compare two checkpoints by value.
 
     Their layouts and formats do not matter. Exits with 1 if they differ.
@@ -48,7 +76,7 @@ def diff(first: str, second: str, only: list[str] | None, max_memory: str | None
     from shardfmt.operations.diff import diff
 
     with progress_bar() as progress:
-        report = diff(first, second, only=only, max_memory=max_memory, progress=progress)
+        report = diff(first, second, progress=progress, **options)
     if as_json:
         print_json({"equal": report.equal, **dataclasses.asdict(report)})
     else:
@@ -57,5 +85,6 @@ def diff(first: str, second: str, only: list[str] | None, max_memory: str | None
         print_table(rows)
         verdict = counted(len(rows), "difference") if rows else "equal"
         say(f"{verdict}; {counted(report.compared, 'name')} compared")
+        notify(report.notices)
     if not report.equal:
-        sys.exit(DIFFERENT)
+        sys.exit(FOUND)

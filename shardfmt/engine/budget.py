@@ -13,10 +13,13 @@ _LOCAL_WINDOW = 2 << 20  # still in cache when it is written
 _REMOTE_WINDOW = 8 << 20  # long enough to hide a request's latency
 _MIN_WINDOW = 256 << 10
 _MAX_THREADS = 8
+_THREAD_MEMORY = 16 << 20  # with less than this for each, more threads do not pay
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 class Budget(NamedTuple):
+    """How many threads stream tensors, and how much memory each may use."""
+
     threads: int
     window: int
     """The bytes of a tensor that one thread holds at a time."""
@@ -29,10 +32,14 @@ def make_budget(max_memory: int | str | None = None, *, remote: bool = False) ->
     memory = DEFAULT_MEMORY if max_memory is None else parse_size(max_memory)
     if memory < MIN_MEMORY:
         raise UsageError(f"a memory budget of {memory} bytes is too small; allow at least 1 MiB")
-    # One thread more than cores, since a sync leaves one idle. A remote store has threads of its own.
-    wanted = 2 if remote else min(cores() + 1, _MAX_THREADS)
-    threads = max(min(wanted, memory // (16 << 20)), 1)
-    window = min(memory // (4 * threads), _REMOTE_WINDOW if remote else _LOCAL_WINDOW)
+    if remote:
+        useful_threads = 2  # a remote store has threads of its own
+        useful_window = _REMOTE_WINDOW
+    else:
+        useful_threads = min(cores() + 1, _MAX_THREADS)  # one more, since a sync leaves a core idle
+        useful_window = _LOCAL_WINDOW
+    threads = max(min(useful_threads, memory // _THREAD_MEMORY), 1)
+    window = min(memory // (4 * threads), useful_window)
     return Budget(threads, window - window % _MIN_WINDOW, memory // (2 * threads))
 
 
@@ -44,4 +51,5 @@ def parse_size(size: int | str) -> int:
     if match is None:
         raise UsageError(f"{size!r} is not a size; write it as 512MiB, 2GB or a number of bytes")
     number, prefix, binary, suffix = match.groups(default="")
-    return int(float(number) * (1000 if suffix and not binary else 1024) ** _UNITS[prefix])
+    base = 1000 if suffix and not binary else 1024
+    return int(float(number) * base ** _UNITS[prefix])

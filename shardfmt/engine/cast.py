@@ -1,4 +1,4 @@
-"""Casts between floating dtypes, a window at a time. torch is imported on first use."""
+"""Casts that refuse to overflow, a window at a time. torch is imported on first use."""
 
 from __future__ import annotations
 
@@ -48,30 +48,74 @@ def cast_chunks(
 
 
 def cast_values(values: torch.Tensor, target: DType, name: str) -> torch.Tensor:
-    """`values` rounded to `target`. A value that it cannot hold is refused, not made infinite or clipped."""
-    import torch
-
-    limits = torch.finfo(target.to_torch())
+    """Round `values` to `target`. A value that it cannot hold is refused, not made infinite or clipped."""
     if values.dtype == target.to_torch():
         return values
-    wide = values.float() if values.itemsize == 1 else values  # torch has no arithmetic on fp8
-    result = wide.to(target.to_torch())
-    low, high = map(float, torch.aminmax(wide))
-    if not -limits.max <= low <= high <= limits.max:
-        _check_range(wide, result, name)
-    return result
+    values = _widened(values)
+    check_range(values, target.to_torch(), name)
+    return values.to(target.to_torch())
 
 
-def _check_range(values: torch.Tensor, result: torch.Tensor, name: str) -> None:
+def check_range(values: torch.Tensor, target: torch.dtype, name: str) -> None:
+    """Refuse a cast of the tensor `name` that would overflow. Every cast in the package is checked here.
+
+    Rounding is allowed, and so are an infinity or a NaN that stay what they are.
+    """
     import torch
 
-    limits = torch.finfo(result.dtype)
-    # Some casts to fp8 clip, so the result alone does not tell. From here on, rounding leaves the range.
-    beyond = limits.max + math.ldexp(limits.eps, math.frexp(limits.max)[1] - 2)
-    before, after = values.double(), result.double()
-    lost = (before != after) & ~before.isnan() & (~after.isfinite() | (before.abs() >= beyond))
+    if values.dtype == target or not values.numel() or target == torch.bool or values.is_complex():
+        return
+    values = _widened(values.detach())
+    if target.is_floating_point or target.is_complex:
+        _check_floating_range(values, target.to_real(), name)
+    else:
+        _check_integer_range(values, target, name)
+
+
+def _widened(values: torch.Tensor) -> torch.Tensor:
+    """torch has no arithmetic on fp8."""
+    if values.is_floating_point() and values.itemsize == 1:
+        return values.float()
+    return values
+
+
+def _check_floating_range(values: torch.Tensor, target: torch.dtype, name: str) -> None:
+    import torch
+
+    if not values.is_floating_point():
+        values = values.double()
+    limits = torch.finfo(target)
+    low, high = map(float, torch.aminmax(values))
+    if -limits.max <= low <= high <= limits.max:
+        return
+    # Some casts to fp8 clip, so the result alone does not tell. A value leaves the range when it lies half a
+    # step or more beyond the largest number.
+    _, exponent = math.frexp(limits.max)
+    half_a_step = math.ldexp(limits.eps, exponent - 2)
+    before, after = values.double(), values.to(target).double()
+    overflowed = ~after.isfinite() | (before.abs() >= limits.max + half_a_step)
+    lost = overflowed & (before != after) & ~before.isnan()
     if lost.any():
-        raise UsageError(
-            f"{name} holds the value {float(before[lost][0]):g}, and {dtype_named(result.dtype)} ends at "
-            f"{limits.max:g}; keep its dtype, or choose one with a wider range"
-        )
+        raise _overflow(name, float(before[lost][0]), target, limits.max)
+
+
+def _check_integer_range(values: torch.Tensor, target: torch.dtype, name: str) -> None:
+    import torch
+
+    limits = torch.iinfo(target)
+    if values.is_floating_point():
+        low, high = map(float, torch.aminmax(values))
+    else:  # through numpy, since torch cannot compare its wider unsigned types
+        array = values.cpu().numpy()
+        low, high = int(array.min()), int(array.max())
+    if not low >= limits.min:  # written so as to catch NaN
+        raise _overflow(name, low, target, limits.min)
+    if not high <= limits.max:
+        raise _overflow(name, high, target, limits.max)
+
+
+def _overflow(name: str, value: float, target: torch.dtype, limit: float) -> UsageError:
+    return UsageError(
+        f"{name} holds the value {value:g}, and {str(target).removeprefix('torch.')} ends at {limit:g}; keep "
+        "its dtype, or choose one with a wider range"
+    )

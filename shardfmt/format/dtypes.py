@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
-from shardfmt.errors import UsageError
+from shardfmt.errors import UnsupportedError, UsageError
 
 if TYPE_CHECKING:
     import torch
@@ -21,7 +22,7 @@ class DType:
     """Its name in torch."""
     bits: int
 
-    @property
+    @cached_property
     def itemsize(self) -> int:
         return self.bits // 8
 
@@ -33,6 +34,8 @@ class DType:
     def to_torch(self) -> torch.dtype:
         import torch
 
+        if not hasattr(torch, self.name):
+            raise UnsupportedError(f"torch {torch.__version__} has no dtype {self.name}; upgrade torch")
         dtype: torch.dtype = getattr(torch, self.name)
         return dtype
 

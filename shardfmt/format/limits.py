@@ -18,4 +18,5 @@ MAX_HINTED_PAIRS = 1 << 22  # those that checking the hints takes
 MAX_PER_RANK_KEY_BYTES = 1 << 27  # a per-rank value's name is repeated in the key of each of its items
 MIN_BLOCK_BYTES = 1 << 10  # planning the read of a block takes less memory than this
 MAX_BLOCK_BYTES = 64 << 20
+MAX_CODED_BLOCK_BYTES = 1 << 20  # bounds the memory that decoding one block takes
 MAX_INTEGER = (1 << 53) - 1  # what every JSON parser reads exactly

@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Generic, TypeVar, get_args
 
+import msgspec
 from xxhash import xxh3_64_hexdigest
 
 from shardfmt.errors import DamagedError, TooNewError, UsageError
@@ -13,30 +14,37 @@ from shardfmt.format.catalogue import (
     Blob,
     Catalogue,
     ContainerKind,
-    FileRecord,
     InlineValue,
     PerRankValue,
     Placement,
+    TensorInfo,
     Value,
 )
-from shardfmt.format.header import attachment_key, value_key
-from shardfmt.format.layouts import (
-    decode_axes,
-    encode_hint,
-    encode_layout,
+from shardfmt.format.data_header import attachment_key, value_key
+from shardfmt.format.file_records import decode_files, encode_files, features_of
+from shardfmt.format.layouts import decode_axes, encode_hint, encode_layout
+from shardfmt.format.names import MANIFEST as MANIFEST
+from shardfmt.format.names import check_name, check_tree
+from shardfmt.format.placements import TensorRecord, decode_tensors
+from shardfmt.format.strict_json import (
+    Json,
+    count,
+    dumps,
+    dumps_records,
+    expect,
+    field,
+    loads,
+    matching,
+    pick,
+    short_repr,
 )
-from shardfmt.format.names import check_name, check_path, check_tree
-from shardfmt.format.placements import decode_tensors
-from shardfmt.format.strict_json import Json, brief, count, dumps, expect, field, loads, pick
-from shardfmt.format.versions import FORMAT, PARTIAL, VERSION, check_version
+from shardfmt.format.versions import CODED, FORMAT, KNOWN_VERSIONS, PARTIAL, check_version, version_for
 from shardfmt.layout import Hint, Layout, Shape
 
-MANIFEST = "manifest.json"
 ALGORITHM = "xxh3-64"
 
 # Every version starts this way, so that a reader can tell damage from a version that it does not know.
 _ENVELOPE = re.compile(rb'\{"checksum":"([0-9a-f]{16})",')
-_HASH = re.compile(r"[0-9a-f]{16}")
 _SAVE_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 K = TypeVar("K", bound=Hashable)
@@ -52,21 +60,24 @@ class _Table(dict[K, int], Generic[K]):
 
 def encode_manifest(catalogue: Catalogue, folder: str) -> bytes:
     """The manifest of a catalogue whose files lie in `folder`, which its own paths leave out."""
+    data = seal(_manifest_record(catalogue, folder))
+    try:
+        decode_manifest(data)  # whatever its origin, nothing is committed that could not be opened
+    except (DamagedError, UsageError) as error:
+        raise UsageError(f"nothing was saved, as it would break a rule of the format: {error}") from None
+    return data
+
+
+def _manifest_record(catalogue: Catalogue, folder: str) -> dict[str, Json]:
     files = {path: index for index, path in enumerate(catalogue.files)}
-    layouts, placements, hints = _Table[Layout](), _Table[tuple[Shape, Placement]](), _Table[Hint]()
-    tensors = [
-        {
-            "name": name,
-            "dtype": tensor.dtype.code,
-            "placement": placements[tensor.shape, tensor.placement],
-            **({} if tensor.hint is None else {"hint": hints[tensor.hint]}),
-        }
-        for name, tensor in catalogue.tensors.items()
-    ]
-    placed = [
-        {"shape": shape, "pieces": [[layouts[piece.layout], files[piece.file]] for piece in placement.pieces]}
-        for shape, placement in placements
-    ]
+    layouts = _Table[Layout]()
+    placements = _Table[tuple[Shape, Placement]]()
+    hints = _Table[Hint]()
+    tensors = _tensor_records(catalogue.tensors, placements, hints)
+    placed = []
+    for shape, placement in placements:
+        pieces = [[layouts[piece.layout], files[piece.file]] for piece in placement.pieces]
+        placed.append({"shape": shape, "pieces": pieces})
     optional = {
         "mesh": catalogue.mesh,
         "hints": [encode_hint(hint) for hint in hints],
@@ -77,31 +88,54 @@ def encode_manifest(catalogue: Catalogue, folder: str) -> bytes:
         "omitted": catalogue.omitted,
         "metadata": catalogue.metadata,
         "run": catalogue.run,
+        "extensions": catalogue.extensions,
     }
-    data = seal(
-        {
-            "format": FORMAT,
-            "version": VERSION,
-            "required_features": [PARTIAL] if catalogue.partial else [],
-            "id": catalogue.save_id,
-            "blocks": {"algorithm": ALGORITHM, "size": catalogue.block_size},
-            "dtypes": {tensor.dtype.code: tensor.dtype.bits for tensor in catalogue.tensors.values()},
-            "files": [_encode_file(f"{folder}/{path}", record) for path, record in catalogue.files.items()],
-            "layouts": [encode_layout(layout) for layout in layouts],
-            "placements": placed,
-            "tensors": tensors,
-            **{key: value for key, value in optional.items() if value},
-        }
-    )
-    try:
-        decode_manifest(data)  # whatever its origin, nothing is committed that could not be opened
-    except (DamagedError, UsageError) as error:
-        raise UsageError(f"nothing was saved, as it would break a rule of the format: {error}") from None
-    return data
+    features = features_of(catalogue.files.values())
+    if catalogue.partial:
+        features.append(PARTIAL)
+    dtypes = dict.fromkeys([tensor.dtype for tensor in catalogue.tensors.values()])
+    return {
+        "format": FORMAT,
+        "version": version_for(features),
+        "required_features": features,
+        "id": catalogue.save_id,
+        "blocks": {"algorithm": ALGORITHM, "size": catalogue.block_size},
+        "dtypes": {dtype.code: dtype.bits for dtype in dtypes},
+        "files": _as_text(encode_files(catalogue.files, folder)),
+        "layouts": _as_text([encode_layout(layout) for layout in layouts]),
+        "placements": _as_text(placed),
+        "tensors": _as_text(tensors),
+        **{key: value for key, value in optional.items() if value},
+    }
+
+
+def _tensor_records(
+    tensors: Mapping[str, TensorInfo], placements: _Table[tuple[Shape, Placement]], hints: _Table[Hint]
+) -> list[TensorRecord]:
+    """List the tensors, and number their placements and hints in the two tables."""
+    hint_numbers: dict[int, int] = {}  # by identity, since a hint is slow to hash
+    records = []
+    for name, tensor in tensors.items():
+        record = TensorRecord(name, tensor.dtype.code, placements[tensor.shape, tensor.placement])
+        if tensor.hint is not None:
+            if id(tensor.hint) not in hint_numbers:
+                hint_numbers[id(tensor.hint)] = hints[tensor.hint]
+            record.hint = hint_numbers[id(tensor.hint)]
+        records.append(record)
+    return records
+
+
+def _as_text(records: Json) -> msgspec.Raw:
+    """A long member without floats, encoded the quick way."""
+    return msgspec.Raw(dumps_records(records))
 
 
 def seal(record: dict[str, Json]) -> bytes:
-    body = dumps(record)[1:]
+    """Encode a record as JSON that starts with a checksum of all the rest. A member may be text already."""
+    members = {}
+    for key, value in record.items():
+        members[key] = value if isinstance(value, msgspec.Raw) else msgspec.Raw(dumps(value))
+    body = dumps_records(members)[1:]
     data = b'{"checksum":"%s",%s' % (xxh3_64_hexdigest(body).encode(), body)
     if len(data) > limits.MAX_MANIFEST_BYTES:
         raise UsageError(
@@ -109,10 +143,6 @@ def seal(record: dict[str, Json]) -> bytes:
             "save fewer names, or layouts with fewer slice pairs"
         )
     return data
-
-
-def _encode_file(path: str, record: FileRecord) -> dict[str, Json]:
-    return {"path": path, **{key: value for key, value in record._asdict().items() if value is not None}}
 
 
 def _encode_value(value: Value, files: dict[str, int]) -> dict[str, Json]:
@@ -136,43 +166,47 @@ def unseal(data: bytes) -> dict[str, Json]:
     envelope = _ENVELOPE.match(data)
     if envelope is None or xxh3_64_hexdigest(data[envelope.end() :]).encode() != envelope[1]:
         claimed = re.search(rb'"version": ?"([0-9.]{1,16})"', data[:256])
-        newer = claimed and claimed[1].decode() != VERSION
-        note = f" (it claims the format version {claimed[1].decode()})" if claimed and newer else ""
+        note = ""
+        if claimed and claimed[1].decode() not in KNOWN_VERSIONS:
+            note = f" (it claims the format version {claimed[1].decode()})"
         raise DamagedError(f"it does not match its own checksum, so it was altered or is no manifest{note}")
     record: dict[str, Json] = loads(data)
     if field(record, "format", str) != FORMAT:
-        raise DamagedError(f"its format is {brief(record['format'])}, not {FORMAT!r}")
+        raise DamagedError(f"its format is {short_repr(record['format'])}, not {FORMAT!r}")
     check_version(record)
     return record
 
 
 def decode_manifest(data: bytes) -> Catalogue:
+    """Check a manifest against every rule that needs no other file, and return its catalogue."""
     record = unseal(data)
     catalogue = Catalogue(
         FORMAT,
         record["version"],
-        files=_decode_files(field(record, "files", list)),
-        block_size=_decode_block_size(field(record, "blocks", dict)),
-        save_id=_matching(_SAVE_ID, field(record, "id", str), "'id'"),
+        files=decode_files(field(record, "files", list), record["required_features"]),
+        block_size=_decode_block_size(field(record, "blocks", dict), CODED in record["required_features"]),
+        save_id=matching(_SAVE_ID, field(record, "id", str), "'id'"),
         partial=PARTIAL in record["required_features"],
         mesh=decode_axes(field(record, "mesh", list, [])),
         metadata=_decode_metadata(record["metadata"]) if "metadata" in record else None,
         run=field(record, "run", dict, {}) or None,
         omitted=[check_name(expect(name, str, "a name")) for name in field(record, "omitted", list, [])],
+        extensions=field(record, "extensions", dict, {}),
     )
-    field(record, "extensions", dict, {})
     paths = list(catalogue.files)
     catalogue.tensors = decode_tensors(record, catalogue.files, catalogue.partial)
     for alias, target in field(record, "aliases", dict, {}).items():
         if expect(target, str, "the target of an alias") not in catalogue.tensors:
-            raise DamagedError(f"the alias {brief(alias)} leads to {brief(target)}, which is not a tensor")
+            raise DamagedError(
+                f"the alias {short_repr(alias)} leads to {short_repr(target)}, which is not a tensor"
+            )
         catalogue.aliases[alias] = target
     catalogue.values = _decode_values(field(record, "values", dict, {}), paths)
     for name, index in field(record, "attachments", dict, {}).items():
         catalogue.attachments[check_name(name)] = Blob(pick(paths, index, "file"), attachment_key(name))
     for name, kind in field(record, "containers", dict, {}).items():
         if kind not in get_args(ContainerKind):
-            raise DamagedError(f"the container {brief(name)} is of the unknown kind {brief(kind)}")
+            raise DamagedError(f"the container {short_repr(name)} is of the unknown kind {short_repr(kind)}")
         catalogue.containers[name] = kind
     check_tree(catalogue.names(), catalogue.containers)
     return catalogue
@@ -181,49 +215,26 @@ def decode_manifest(data: bytes) -> Catalogue:
 def _decode_metadata(tree: Json) -> Json:
     tags = {key for key in expect(tree, dict, "'metadata'") if key.startswith("$")}
     if tags - {"$dict", "$ordered_dict", "$counter"}:
-        raise DamagedError(f"'metadata' must be a mapping, not {brief(tree)}")
+        raise DamagedError(f"'metadata' must be a mapping, not {short_repr(tree)}")
     return tree
 
 
-def _matching(pattern: re.Pattern[str], text: str, what: str) -> str:
-    if not pattern.fullmatch(text):
-        raise DamagedError(f"{what} must match {pattern.pattern}, and is {brief(text)}")
-    return text
-
-
-def _decode_block_size(record: Json) -> int:
+def _decode_block_size(record: Json, coded: bool) -> int:
     if field(record, "algorithm", str) != ALGORITHM:
-        raise TooNewError(f"uses the checksum {brief(record['algorithm'])}")
-    size = count(field(record, "size", int), "the block size", limits.MAX_BLOCK_BYTES, limits.MIN_BLOCK_BYTES)
-    if size & (size - 1):
+        raise TooNewError(f"uses the checksum {short_repr(record['algorithm'])}")
+    largest = limits.MAX_CODED_BLOCK_BYTES if coded else limits.MAX_BLOCK_BYTES
+    size = count(field(record, "size", int), "the block size", largest, limits.MIN_BLOCK_BYTES)
+    if size.bit_count() != 1:
         raise DamagedError(f"the block size {size} is not a power of two")
     return size
-
-
-def _decode_files(records: list[Json]) -> dict[str, FileRecord]:
-    files: dict[str, FileRecord] = {}
-    for record in records:
-        path = check_path(field(record, "path", str))
-        file = FileRecord(
-            count(record.get("size"), "the size of a file"),
-            count(record.get("header_size"), "the size of a header", limits.MAX_HEADER_BYTES, least=10),
-            _matching(_HASH, field(record, "header_hash", str), "a hash"),
-            count(record.get("table_size"), "the size of a table", limits.MAX_TABLE_BYTES),
-            _matching(_HASH, field(record, "table_hash", str), "a hash"),
-            count(record["rank"], "a rank") if "rank" in record else None,
-        )
-        if path in files or path == MANIFEST:
-            raise DamagedError(f"the file {path} is listed twice, or is the manifest itself")
-        if file.header_size + file.table_size > file.size:
-            raise DamagedError(f"the header and table of {path} are larger than the file")
-        files[path] = file
-    return files
 
 
 def _decode_values(records: dict[str, Json], paths: list[str]) -> dict[str, Value]:
     for name, record in records.items():
         if len(expect(record, dict, "a value").keys() & {"value", "file", "per_rank"}) != 1:
-            raise DamagedError(f"the value {brief(name)} must have one of 'value', 'file' and 'per_rank'")
+            raise DamagedError(
+                f"the value {short_repr(name)} must have one of 'value', 'file' and 'per_rank'"
+            )
     key_bytes = sum(
         len(name.encode()) * len(field(record["per_rank"], "items", list))
         for name, record in records.items()
@@ -242,12 +253,10 @@ def _decode_value(name: str, record: Json, paths: list[str]) -> Value:
         return InlineValue(record["value"])
     if "file" in record:
         return Blob(pick(paths, record["file"], "file"), value_key(name, 0))
-    axes, items = (
-        decode_axes(field(record["per_rank"], "mesh", list)),
-        field(record["per_rank"], "items", list),
-    )
+    axes = decode_axes(field(record["per_rank"], "mesh", list))
+    items = field(record["per_rank"], "items", list)
     if len(items) != math.prod(size for _, size in axes):
-        raise DamagedError(f"the value {brief(name)} does not have one item for each place of its mesh")
+        raise DamagedError(f"the value {short_repr(name)} does not have one item for each place of its mesh")
     return PerRankValue(axes, [_decode_item(value_key(name, i), item, paths) for i, item in enumerate(items)])
 
 
@@ -255,5 +264,7 @@ def _decode_item(key: str, item: Json, paths: list[str]) -> tuple[Blob, int] | N
     if item is None:
         return None
     if type(item) is not list or len(item) != 2:
-        raise DamagedError(f"a per-rank item must be null, or a file number and a rank, not {brief(item)}")
+        raise DamagedError(
+            f"a per-rank item must be null, or a file number and a rank, not {short_repr(item)}"
+        )
     return Blob(pick(paths, item[0], "file"), key), count(item[1], "a rank")

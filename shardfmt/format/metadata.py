@@ -10,15 +10,22 @@ from typing import Any
 from packaging.version import Version
 
 from shardfmt.errors import UsageError
-from shardfmt.format.progress import TrainingMetadata
-from shardfmt.format.strict_json import brief
+from shardfmt.format.strict_json import short_repr
+from shardfmt.format.training_metadata import TrainingMetadata
 from shardfmt.layout import SlicesPair
 from shardfmt.layout.layout import MAX_PAIRS, as_shape
 
 
 @dataclass(frozen=True)
 class CheckpointMetadata:
-    """What a checkpoint says of itself. An axis that its mesh lacks has size 1."""
+    """What a checkpoint says of itself. An axis that its mesh lacks has size 1.
+
+    Example:
+        >>> _ = sf.save({"w": torch.ones(2)}, "ckpt", metadata={"commit": "3f2a"})
+        >>> metadata = sf.open("ckpt").metadata
+        >>> metadata.tp, metadata.custom_metas
+        (1, {'commit': '3f2a'})
+    """
 
     version: Version
     tp: int
@@ -33,16 +40,28 @@ class CheckpointMetadata:
 
 @dataclass(frozen=True)
 class TensorMetadata:
-    """The place of a shard in its whole tensor, as nanotron keeps it in a weight file."""
+    """The place of a shard in its whole tensor, as nanotron keeps it in a weight file.
+
+    Example:
+        >>> pairs = "0,2,None#2,4,None"
+        >>> stored = {"version": "1.4", "local_global_slices_pairs": pairs, "unsharded_shape": "(4,)"}
+        >>> metadata = sf.TensorMetadata.from_str_dict(stored)
+        >>> metadata.local_global_slices_pairs[0].global_slices
+        (slice(2, 4, None),)
+        >>> metadata.to_str_dict() == stored
+        True
+    """
 
     version: Version
     local_global_slices_pairs: tuple[SlicesPair, ...]
     unsharded_shape: tuple[int, ...]
 
     def to_str_dict(self) -> dict[str, str]:
-        pairs = (
-            f"{_region(p.local_slices)}#{_region(p.global_slices)}" for p in self.local_global_slices_pairs
-        )
+        """Return the strings that nanotron writes into the metadata of a safetensors file."""
+        pairs = [
+            f"{_region(pair.local_slices)}#{_region(pair.global_slices)}"
+            for pair in self.local_global_slices_pairs
+        ]
         return {
             "version": str(self.version),
             "local_global_slices_pairs": ";".join(pairs),
@@ -51,6 +70,7 @@ class TensorMetadata:
 
     @classmethod
     def from_str_dict(cls, dictionary: Mapping[str, str]) -> TensorMetadata:
+        """Parse what `to_str_dict` gives. Raises `UsageError` if an entry is missing or malformed."""
         try:
             pairs = dictionary["local_global_slices_pairs"].strip()
             if pairs.count(";") >= MAX_PAIRS:
@@ -63,7 +83,7 @@ class TensorMetadata:
         except KeyError as error:
             raise UsageError(f"the tensor metadata lacks {error}") from None
         except ValueError as error:
-            raise UsageError(f"the tensor metadata cannot be read: {brief(str(error))}") from None
+            raise UsageError(f"the tensor metadata cannot be read: {short_repr(str(error))}") from None
 
 
 def _region(slices: tuple[slice, ...]) -> str:
@@ -74,8 +94,13 @@ def _parse_pair(text: str) -> SlicesPair:
     sides = text.split("#")
     if len(sides) != 2:
         raise ValueError(f"{text} is not two regions joined by #")
-    local, whole = (tuple(map(_parse_slice, side.split("|"))) if side else () for side in sides)
-    return SlicesPair(local, whole)
+    return SlicesPair(_parse_region(sides[0]), _parse_region(sides[1]))
+
+
+def _parse_region(text: str) -> tuple[slice, ...]:
+    if not text:  # a scalar has no dimension
+        return ()
+    return tuple(map(_parse_slice, text.split("|")))
 
 
 def _parse_slice(text: str) -> slice:

@@ -6,11 +6,16 @@ from collections.abc import Callable, Sequence
 
 Filter = str | Sequence[str] | Callable[[str], bool]
 
+_NEVER = "(?!)"  # an empty expression would match every name
+
 
 def matcher(patterns: Filter) -> Callable[[str], object]:
-    """A pattern matches a name, and all that lies below that name."""
+    """Turn glob patterns into a test of names. A pattern also matches all that lies below what it matches."""
     if callable(patterns):
         return patterns
     listed = [patterns] if isinstance(patterns, str) else patterns
-    forms = [fnmatch.translate(pattern.strip().rstrip("/") + end) for pattern in listed for end in ("", "/*")]
-    return re.compile("|".join(forms) or "(?!)").match
+    expressions = []
+    for pattern in listed:
+        stem = pattern.strip().rstrip("/")
+        expressions += [fnmatch.translate(stem), fnmatch.translate(f"{stem}/*")]
+    return re.compile("|".join(expressions) or _NEVER).match

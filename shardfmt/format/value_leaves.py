@@ -12,7 +12,7 @@ from shardfmt.errors import DamagedError, TooNewError
 from shardfmt.format.dtypes import BY_CODE, DType
 from shardfmt.format.layouts import decode_shape
 from shardfmt.format.limits import MAX_INTEGER
-from shardfmt.format.strict_json import Json, brief, count, expect, field
+from shardfmt.format.strict_json import Json, count, expect, field, short_repr
 from shardfmt.layout import Shape
 
 NUMPY_DTYPE = re.compile(r"\|[biu]1|<[iuf][248]|<c(8|16)|\|S[1-9][0-9]{0,5}|<U[1-9][0-9]{0,5}")
@@ -29,7 +29,7 @@ class RawTensor(NamedTuple):
 
 def _text(pattern: str | re.Pattern[str], body: Json, what: str) -> str:
     if not re.fullmatch(pattern, expect(body, str, what)):
-        raise DamagedError(f"{brief(body)} is not {what}")
+        raise DamagedError(f"{short_repr(body)} is not {what}")
     return str(body)
 
 
@@ -39,7 +39,7 @@ def _bytes(body: Json) -> bytes:
     except ValueError:
         data = None
     if data is None or base64.b64encode(data).decode() != body:  # decoders differ in what else they take
-        raise DamagedError(f"{brief(body)} is not base64")
+        raise DamagedError(f"{short_repr(body)} is not base64")
     return data
 
 
@@ -59,7 +59,7 @@ def _array_data(body: Json, itemsize: int) -> tuple[Shape, bytes]:
 
 def _dtype(body: Json) -> DType:
     if expect(body, str, "a dtype") not in BY_CODE:
-        raise TooNewError(f"holds a value with the dtype {brief(body)}")
+        raise TooNewError(f"holds a value with the dtype {short_repr(body)}")
     return BY_CODE[body]
 
 
@@ -95,6 +95,7 @@ def _size(body: Json) -> Shape:
 
 
 def to_torch(plain: RawTensor | DType | Shape | str) -> Any:
+    """The tensor, dtype, size or device of torch that a plain record stands for."""
     import torch
 
     if isinstance(plain, DType):
@@ -103,7 +104,9 @@ def to_torch(plain: RawTensor | DType | Shape | str) -> Any:
         try:
             return torch.device(plain)
         except RuntimeError:
-            raise TooNewError(f"names the device {brief(plain)}, which this torch does not know") from None
+            raise TooNewError(
+                f"names the device {short_repr(plain)}, which this torch does not know"
+            ) from None
     if not isinstance(plain, RawTensor):
         return torch.Size(plain)
     if not plain.data:
@@ -112,6 +115,7 @@ def to_torch(plain: RawTensor | DType | Shape | str) -> Any:
     return flat.view(plain.dtype.to_torch()).view(plain.shape)
 
 
+# The decoder of each tag's body: for numbers, for what needs no torch, and for what `to_torch` then takes.
 SCALARS: dict[str, Callable[[Json], Any]] = {
     "$int": lambda body: int(_text(r"-?0x[0-9a-f]+", body, "a hexadecimal integer"), 16),
     "$float": lambda body: float(_text(r"nan|-?inf", body, "nan, inf or -inf")),

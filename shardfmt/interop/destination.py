@@ -1,9 +1,13 @@
-"""Places that no operation writes to, whether or not it was asked to overwrite."""
+"""What a destination may hold already, and where no operation writes, even if asked to overwrite."""
 
-from shardfmt.engine.job import check_apart
-from shardfmt.engine.source import Source
+from collections.abc import Sequence
+
+from shardfmt.engine.offline.folder import OutputFile, write_folder
+from shardfmt.engine.offline.job import Job
+from shardfmt.engine.read.source import Source
 from shardfmt.errors import ExistsError, UsageError
 from shardfmt.interop.detect import foreign_contents
+from shardfmt.interop.formats import is_marker
 from shardfmt.storage import Location, Store, open_store
 
 
@@ -12,17 +16,37 @@ def check_outside(source: Source, destination: Store, named: Location | None = N
 
     `named` is what the user gave for the source, which may be a whole run.
     """
-    check_apart(source, destination)
-    homes = [source.store] if source.url == source.store.url() else []  # a single file owns no folder
-    homes += [] if named is None else [open_store(named)]
-    if f"{destination.resolved()}/".startswith(tuple([f"{home.resolved().rstrip('/')}/" for home in homes])):
+    target = _as_folder(destination.resolved())
+    home = _as_folder(source.store.resolved())
+    files = {tensor.pieces[0].file for tensor in source.catalogue.tensors.values() if tensor.pieces}
+    if home.startswith(target) or any(_as_folder(home + file).startswith(target) for file in files):
+        raise UsageError(
+            f"{destination.url()} holds the source, which is never changed; write somewhere else"
+        )
+    protected = []
+    if source.url == source.store.url():  # a single file does not own the folder that it lies in
+        protected.append(home)
+    if named is not None:
+        protected.append(_as_folder(open_store(named).resolved()))
+    if target.startswith(tuple(protected)):
         raise UsageError(f"{destination.url()} lies in the source, which is never changed; write elsewhere")
 
 
+def _as_folder(url: str) -> str:
+    return url.rstrip("/") + "/"
+
+
 def check_hides_nothing(destination: Store) -> None:
-    """A folder with a manifest opens as a shardfmt checkpoint, whatever else it holds."""
+    """Refuse a folder that holds a checkpoint of another format, which a manifest beside it would hide."""
     if contents := foreign_contents(destination.list()):
         raise ExistsError(
             f"{destination.url()} already holds {contents}, which the output would hide but not replace; "
             "write to another folder, or delete the old files first"
         )
+
+
+def write_foreign_folder(
+    job: Job, store: Store, files: Sequence[OutputFile], overwrite: bool, *, read_back: bool = False
+) -> int:
+    """`write_folder`, refusing a place with any file that one of the known formats would read."""
+    return write_folder(job, store, files, overwrite, is_marker=is_marker, read_back=read_back)

@@ -32,9 +32,14 @@ def describe(box: Box) -> str:
 
 
 def intersect(first: Box, second: Box) -> Box | None:
+    """The box that both cover, or None if they share no element."""
     common = []
-    for (a, b), (c, d) in zip(first, second, strict=True):
-        start, stop = a if a > c else c, b if b < d else d
+    for (start, stop), (other_start, other_stop) in zip(first, second, strict=True):
+        # This is the planner's innermost loop, and `max` and `min` would double its time.
+        if other_start > start:
+            start = other_start
+        if other_stop < stop:
+            stop = other_stop
         if start >= stop:
             return None
         common.append((start, stop))
@@ -58,13 +63,17 @@ def window_boxes(shape: Shape, start: int, stop: int) -> list[Box]:
     inner, row = shape[1:], math.prod(shape[1:])
 
     def within(index: int, low: int, high: int) -> list[Box]:
+        """The boxes of elements `low` to `high` of one row."""
         return [((index, index + 1), *box) for box in window_boxes(inner, low, high)]
 
-    (first, head), (last, tail) = divmod(start, row), divmod(stop, row)
+    first, head = divmod(start, row)
+    last, tail = divmod(stop, row)
     if first == last:
         return within(first, head, tail)
-    boxes = within(first, head, row) if head else []
-    first += bool(head)
+    boxes = []
+    if head:  # the window starts within a row
+        boxes += within(first, head, row)
+        first += 1
     if first < last:
         boxes.append(((first, last), *full_box(inner)))
     return boxes + within(last, 0, tail)
@@ -78,11 +87,13 @@ def partition(shape: Shape, boxes: Sequence[Box]) -> Iterator[tuple[Box, Sequenc
     steps = _SWEEP_STEPS + _SWEEP_STEPS_PER_INTERVAL * len(boxes) * len(shape)
 
     def sweep(cell: Box, members: Sequence[int]) -> Iterator[tuple[Box, Sequence[int]]]:
+        """Cut the next dimension of a cell whose first dimensions are fixed, and lie under `members`."""
         nonlocal steps
         dim = len(cell)
         if dim == len(shape) or not members:
             yield cell + full_box(shape[dim:]), members
             return
+        # At each edge, the boxes that start or stop there.
         toggles: defaultdict[int, list[int]] = defaultdict(list, {0: [], shape[dim]: []})
         for member in members:
             for edge in boxes[member][dim]:

@@ -36,7 +36,8 @@ def hint_fault(hint: Hint, shape: Shape, layouts: Sequence[Layout]) -> str | Non
     """
     pieces = [layout for layout in layouts if layout._real]
     unmatched = dict.fromkeys(pieces)
-    planner = failure = None
+    planner = None
+    failure = None
     for position in hint.positions():
         if not unmatched:
             break
@@ -52,4 +53,6 @@ def hint_fault(hint: Hint, shape: Shape, layouts: Sequence[Layout]) -> str | Non
             for index, copies in planner.plan(shard).copies.items():
                 if sum(math.prod(copy.size) for copy in copies) == pieces[index]._real:
                     unmatched.pop(pieces[index], None)
-    return (failure or f"its rules do not give the piece {next(iter(unmatched))}") if unmatched else None
+    if not unmatched:
+        return None
+    return failure or f"its rules do not give the piece {next(iter(unmatched))}"

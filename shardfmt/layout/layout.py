@@ -22,10 +22,21 @@ MAX_DIMS = 32  # what every version of numpy can view
 MAX_PAIRS = 1 << 18  # every second row of a vocabulary of half a million
 MAX_ELEMENTS = 1 << 50  # at eight bytes each, offsets stay exact in any JSON parser
 
+IntervalPair = tuple[tuple[int, int], tuple[int, int]]
+"""Along one dimension: a half-open interval of the local tensor, and the one of the whole that it holds."""
+
 
 @dataclass(frozen=True)
 class SlicesPair:
-    """`local[local_slices]` holds `whole[global_slices]`."""
+    """Says that `local[local_slices]` holds `whole[global_slices]`. Slices may have steps.
+
+    Example:
+        A shard of two rows that holds rows 4 and 5 of the whole tensor:
+
+        >>> pair = sf.SlicesPair(local_slices=(slice(0, 2),), global_slices=(slice(4, 6),))
+        >>> sf.Layout((8, 3), (2, 3), [pair])
+        <Layout (2, 3) of (8, 3): [0:2, 0:3] at [4:6, 0:3]>
+    """
 
     local_slices: tuple[slice, ...]
     global_slices: tuple[slice, ...]
@@ -45,9 +56,27 @@ class Region(NamedTuple):
 class Layout:
     """The part of a whole tensor that one local tensor holds.
 
-    Local elements that no pair covers are padding. With a `flat_range`, the local tensor is that
-    half-open window on the row-major order of `local_shape`. Layouts are equal when they hold the
-    same pairs, however they were made.
+    `Mesh.layout` makes the usual ones. Layouts are equal when they hold the same pairs, however they were
+    made.
+
+    Args:
+        unsharded_shape: The shape of the whole tensor.
+        local_shape: The shape of this rank's tensor, before any flattening.
+        pairs: Where its elements lie in the whole tensor. Local elements that no pair covers are padding.
+        flat_range: For a flattened shard, as under ZeRO-1: the local tensor is elements `start` to `stop` of
+            `local_shape`, in row-major order.
+
+    Raises:
+        UsageError: If a pair lies outside a shape, its two sides differ in size, or two pairs claim the same
+            local element.
+
+    Example:
+        A rank that holds every second element:
+
+        >>> layout = sf.Layout((6,), (3,), [sf.SlicesPair((slice(None),), (slice(1, None, 2),))])
+        >>> _ = sf.save({"x": torch.arange(6)}, "ckpt")
+        >>> sf.open("ckpt").read("x", layout)
+        tensor([1, 3, 5])
     """
 
     mesh: Mesh | None = None
@@ -82,8 +111,8 @@ class Layout:
         self.flat_range = flat
         self.shape: Shape = local if flat is None else (flat[1] - flat[0],)
         """The shape of the tensor that holds this layout."""
-        self._numel = math.prod(self.shape)
-        self._boxes = boxes
+        self._numel = math.prod(self.shape)  # padding included
+        self._boxes = boxes  # the pairs, each as a local and a global box
         self._key = (whole, local, boxes, flat)
         self._hash = hash((whole, local, boxes, flat or ()))
         self._hint: Hint | None = None
@@ -115,6 +144,7 @@ class Layout:
 
     @cached_property
     def _real(self) -> int:
+        """The number of elements that are not padding."""
         return sum(geometry.volume(region.box) for region in self._regions)
 
     def __eq__(self, other: object) -> bool:
@@ -131,6 +161,7 @@ class Layout:
 
 
 def as_shape(sizes: Iterable[int]) -> Shape:
+    """Check `sizes` against the limits for a tensor, and return them as a tuple of plain integers."""
     try:
         shape = tuple(map(operator.index, sizes))
     except TypeError:
@@ -159,17 +190,22 @@ def _slices(box: Box) -> tuple[slice, ...]:
 def _ranges(slices: Sequence[slice], shape: Shape) -> list[range]:
     """The indices that `slices` select. Unlike indexing, a bound past the end is an error."""
     try:
-        padded = list(zip([*slices, *[slice(None)] * (len(shape) - len(slices))], shape, strict=True))
+        left_out = [slice(None)] * (len(shape) - len(slices))
+        padded = list(zip([*slices, *left_out], shape, strict=True))
         ranges = [range(*part.indices(size)) for part, size in padded]
     except (AttributeError, TypeError, ValueError):
         raise UsageError(f"{slices!r} is not a tuple of slices for the shape {shape}") from None
-    # A stepped slice often names a stop that lies up to one step past the end.
-    if all(ranges) and any(
-        (part.stop or 0) >= size + abs(part.step or 1) or min(part.start or 0, part.stop or 0) < -size - 1
-        for part, size in padded
-    ):
+    if all(ranges) and any(_reaches_outside(part, size) for part, size in padded):
         raise UsageError(f"the slices {slices} reach outside the shape {shape}")
     return ranges
+
+
+def _reaches_outside(part: slice, size: int) -> bool:
+    start, stop, step = part.start or 0, part.stop or 0, part.step or 1
+    # A stepped slice often names a stop that lies up to one step past the end.
+    past_the_end = stop >= size + abs(step)
+    before_the_start = min(start, stop) < -size - 1
+    return past_the_end or before_the_start
 
 
 def _expand(pair: SlicesPair, local: Shape, whole: Shape) -> Iterator[tuple[Box, Box]]:
@@ -184,16 +220,18 @@ def _expand(pair: SlicesPair, local: Shape, whole: Shape) -> Iterator[tuple[Box,
         raise UsageError(f"{pair} selects {sizes} of the local tensor but {other_sizes} of the whole one")
     if not all(sizes):
         return
-    per_dim = [
-        [((a.start, a.stop), (b.start, b.stop))]
-        if a.step == b.step == 1
-        else [((i, i + 1), (j, j + 1)) for i, j in zip(a[: MAX_PAIRS + 1], b, strict=False)]
-        for a, b in zip(here, there, strict=True)
-    ]
-    yield from cross(per_dim)
+    yield from cross([_interval_pairs(*ranges) for ranges in zip(here, there, strict=True)])
 
 
-def cross(per_dim: Sequence[Sequence[tuple[tuple[int, int], tuple[int, int]]]]) -> Iterator[tuple[Box, Box]]:
+def _interval_pairs(local: range, whole: range) -> list[IntervalPair]:
+    if local.step == whole.step == 1:
+        return [((local.start, local.stop), (whole.start, whole.stop))]
+    # One pair more than the limit is enough to have the layout refused.
+    indices = zip(local[: MAX_PAIRS + 1], whole, strict=False)
+    return [((here, here + 1), (there, there + 1)) for here, there in indices]
+
+
+def cross(per_dim: Sequence[Sequence[IntervalPair]]) -> Iterator[tuple[Box, Box]]:
     """Every pair of boxes made of one (local, global) pair of intervals from each dimension."""
     for choice in itertools.product(*per_dim):
         yield tuple([local for local, _ in choice]), tuple([whole for _, whole in choice])
@@ -211,7 +249,9 @@ def checked_layout(
 def box_layout(shape: Shape, box: Box) -> Layout:
     """The layout of a tensor that holds just `box` of the whole."""
     local = geometry.box_shape(box)
-    return Layout._from_boxes(shape, local, ((geometry.full_box(local), box),) if all(local) else (), None)
+    if not all(local):
+        return Layout._from_boxes(shape, local, (), None)
+    return Layout._from_boxes(shape, local, ((geometry.full_box(local), box),), None)
 
 
 @lru_cache(maxsize=4096)
@@ -239,22 +279,30 @@ def window(layout: Layout, start: int, stop: int) -> Layout:
 
 def regions(layout: Layout, strides: Shape | None = None) -> list[Region]:
     """The real elements of a local tensor whose memory has `strides` (row-major by default)."""
-    windows, base = [geometry.full_box(layout.local_shape)], 0
-    if layout.flat_range is not None:
+    if layout.flat_range is None:
+        windows = [geometry.full_box(layout.local_shape)]
+        base = 0
+        if strides is None:
+            strides = geometry.row_major(layout.local_shape)
+    else:
+        # The memory is one row with one stride, and starts `base` elements into the unflattened tensor.
         step = strides[0] if strides else 1
-        windows, base = (
-            geometry.window_boxes(layout.local_shape, *layout.flat_range),
-            layout.flat_range[0] * step,
-        )
+        windows = geometry.window_boxes(layout.local_shape, *layout.flat_range)
+        base = layout.flat_range[0] * step
         strides = tuple([stride * step for stride in geometry.row_major(layout.local_shape)])
-    elif strides is None:
-        strides = geometry.row_major(layout.local_shape)
     found = []
     for local, whole in layout._boxes:
         for part in windows:
-            if (held := geometry.intersect(local, part)) is not None:
-                moved = zip(held, local, whole, strict=True)
-                box = tuple([(a - old + new, b - old + new) for (a, b), (old, _), (new, _) in moved])
-                offset = sum([start * stride for (start, _), stride in zip(held, strides, strict=True)])
-                found.append(Region(box, offset - base, strides))
+            if (common := geometry.intersect(local, part)) is not None:
+                offset = sum([start * stride for (start, _), stride in zip(common, strides, strict=True)])
+                found.append(Region(_to_global(common, local, whole), offset - base, strides))
     return found
+
+
+def _to_global(box: Box, local: Box, whole: Box) -> Box:
+    """Where a part of the box `local` lies in the whole tensor, given that `local` lies at `whole`."""
+    moved = []
+    for (start, stop), (local_start, _), (whole_start, _) in zip(box, local, whole, strict=True):
+        shift = whole_start - local_start
+        moved.append((start + shift, stop + shift))
+    return tuple(moved)

@@ -49,7 +49,21 @@ class Hint(NamedTuple):
 
 
 class Mesh:
-    """Ranks arranged on named axes, as in `Mesh(pp=1, dp=2, tp=4)`. The last axis varies fastest."""
+    """Ranks arranged on named axes. The last axis varies fastest, as in a torch `DeviceMesh`.
+
+    Args:
+        sizes: The size of each axis, in order.
+
+    Raises:
+        UsageError: If a size is not a positive integer, or there are too many axes or ranks.
+
+    Example:
+        >>> mesh = sf.Mesh(dp=2, tp=4)
+        >>> mesh.coordinates(rank=6)
+        {'dp': 1, 'tp': 2}
+        >>> mesh.layout((8, 3), sf.Split("tp", 0), rank=6)
+        <Layout (2, 3) of (8, 3): [0:2, 0:3] at [4:6, 0:3]>
+    """
 
     def __init__(self, /, **sizes: int) -> None:
         try:
@@ -66,7 +80,15 @@ class Mesh:
 
     @classmethod
     def from_ranks(cls, names: Sequence[str], ranks: Any) -> Mesh:
-        """A mesh from nested lists (or an array) of ranks, with one level per name."""
+        """Make a mesh from nested lists (or an array) of ranks, with one level for each name.
+
+        Raises:
+            UsageError: If the ranks are not distinct integers that form a full grid.
+
+        Example:
+            >>> sf.Mesh.from_ranks(["dp", "tp"], [[0, 2], [1, 3]]).coordinates(rank=2)
+            {'dp': 0, 'tp': 1}
+        """
         level = [ranks.tolist() if hasattr(ranks, "tolist") else ranks]
         sizes = {}
         for name in names:
@@ -75,17 +97,15 @@ class Mesh:
             sizes[name] = len(level[0])
             level = [item for row in level for item in row]
         mesh = cls(**sizes)
-        if (
-            not all(isinstance(rank, Integral) for rank in level)
-            or not len(set(level)) == len(level) == mesh.size
-        ):
+        all_integers = all(isinstance(rank, Integral) for rank in level)
+        if not (all_integers and len(set(level)) == len(level) == mesh.size):
             raise UsageError(f"a mesh needs distinct axis names and distinct ranks, nested {len(names)} deep")
         mesh._places = {int(rank): place for place, rank in enumerate(level)}
         return mesh
 
     @classmethod
     def from_device_mesh(cls, device_mesh: DeviceMesh) -> Mesh:
-        """The same ranks and axes as a torch `DeviceMesh`. Unnamed axes become `dim0`, `dim1` and so on."""
+        """Make a mesh with the ranks and axes of a `DeviceMesh`. Unnamed axes are `dim0`, `dim1`, ..."""
         names = device_mesh.mesh_dim_names or [f"dim{index}" for index in range(device_mesh.ndim)]
         return cls.from_ranks(names, device_mesh.mesh)
 
@@ -95,15 +115,30 @@ class Mesh:
         return dict(self._axes)
 
     def coordinates(self, rank: int | None = None) -> dict[str, int]:
-        """The index of `rank` on each axis. `rank` defaults to this process's rank, or 0."""
-        rank = current_rank() if rank is None else rank
+        """Return the index of `rank` on each axis. `rank` defaults to this process's rank, or 0.
+
+        Raises:
+            UsageError: If the rank is not on the mesh.
+        """
+        if rank is None:
+            rank = current_rank()
         place = rank if self._places is None else self._places.get(rank, -1)
         if not 0 <= place < self.size:
             raise UsageError(f"rank {rank} is not in {self}; pass rank=, or use Mesh.from_ranks")
         return unravel(self._axes, place)
 
     def layout(self, shape: Sequence[int], *rules: Rule, rank: int | None = None) -> Layout:
-        """What `rank` holds of a tensor of `shape`. Each rule applies to the result of the one before."""
+        """Return the part of a tensor that a rank holds.
+
+        Args:
+            shape: The shape of the whole tensor.
+            rules: How it is divided. Each rule applies to the result of the one before. With none, every rank
+                holds all of it.
+            rank: By default this process's rank, or 0.
+
+        Raises:
+            UsageError: If a rule does not fit the shape or the mesh, or would cut a unit.
+        """
         place = tuple(self.coordinates(rank).values())
         if not all(isinstance(rule, Rule) for rule in rules):
             raise UsageError(f"rules are Split and Flat objects, not {rules}")

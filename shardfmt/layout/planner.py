@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from shardfmt.integers import ceil_div
 from shardfmt.layout.boxes import Box, Shape, box_shape, intersect, volume
 from shardfmt.layout.layout import Layout, Region, regions
 
@@ -40,10 +41,15 @@ class Copy(NamedTuple):
             return
         count, stride = self.size[0], self.source_strides[0]
         row_span = end - self.source - (count - 1) * stride
-        touched_from = max((low - self.source - row_span) // stride + 1, 0)
-        touched_to = min(-((self.source - high) // stride), count)
-        inside_from = min(max(-((self.source - low) // stride), touched_from), touched_to)
-        inside_to = max(min((high - self.source - row_span) // stride + 1, touched_to), inside_from)
+
+        def rows_starting_before(position: int) -> int:
+            return min(max(ceil_div(position - self.source, stride), 0), count)
+
+        # Rows that lie wholly inside stay one copy. Those that cross a bound are clipped one by one.
+        touched_from = rows_starting_before(low - row_span + 1)
+        touched_to = rows_starting_before(high)
+        inside_from = rows_starting_before(low)
+        inside_to = max(rows_starting_before(high - row_span + 1), inside_from)
         for row in range(touched_from, inside_from):
             yield from self._rows(row, row + 1).clip(low, high)
         if inside_from < inside_to:
@@ -59,7 +65,7 @@ class Copy(NamedTuple):
         return Copy((stop - start, *size[1:]), source, source_strides, target, target_strides)
 
 
-class Plan(NamedTuple):
+class CopyPlan(NamedTuple):
     """The copies out of each stored layout, by its index, and how many wanted elements none of them holds."""
 
     copies: dict[int, tuple[Copy, ...]]
@@ -73,52 +79,71 @@ class Planner:
     """
 
     def __init__(self, stored: Sequence[Layout], strides: Sequence[Shape | None] | None = None) -> None:
-        found = [
-            (region, index)
-            for index, layout in enumerate(stored)
-            for region in (regions(layout, strides[index]) if strides and strides[index] else layout._regions)
-        ]
+        found: list[tuple[Region, int]] = []
+        for index, layout in enumerate(stored):
+            own_strides = strides[index] if strides else None
+            found += [(region, index) for region in _regions(layout, own_strides)]
         # Sorted along the dimension that is cut most often, a search skips most regions.
         dims = range(len(found[0][0].box)) if found else ()
         self._dim = max(dims, key=lambda dim: len({region.box[dim] for region, _ in found}), default=None)
         self._stored = sorted(found, key=lambda item: self._interval(item[0].box))
         self._starts = [self._interval(region.box)[0] for region, _ in self._stored]
         stops = (self._interval(region.box)[1] for region, _ in self._stored)
-        self._reach = list(itertools.accumulate(stops, max))
+        self._reach = list(itertools.accumulate(stops, max))  # how far any region up to each one reaches
 
     def _interval(self, box: Box) -> tuple[int, int]:
         return (0, 1) if self._dim is None else box[self._dim]
 
-    def plan(self, wanted: Layout, strides: Shape | None = None) -> Plan:
+    def plan(self, wanted: Layout, strides: Shape | None = None) -> CopyPlan:
         """How to fill a tensor that has the layout `wanted`, and `strides` if it is not row-major."""
         copies = defaultdict(list)
         missing = wanted._real
-        for target in regions(wanted, strides) if strides else wanted._regions:
+        for target in _regions(wanted, strides):
             start, stop = self._interval(target.box)
             near = slice(bisect.bisect_right(self._reach, start), bisect.bisect_left(self._starts, stop))
             for source, index in self._stored[near]:
                 if (common := intersect(source.box, target.box)) is not None:
                     copies[index].append(_copy(common, source, target))
                     missing -= volume(common)
-        return Plan({index: _joined(found) for index, found in copies.items()}, missing)
+        return CopyPlan({index: _joined(found) for index, found in copies.items()}, missing)
+
+
+def _regions(layout: Layout, strides: Shape | None) -> list[Region]:
+    if strides:
+        return regions(layout, strides)
+    return layout._regions  # those of row-major memory are cached
 
 
 def _offset(box: Box, region: Region) -> int:
+    """Where the first element of `box`, a part of `region`, lies in the region's memory."""
     steps = zip(box, region.box, region.strides, strict=True)
     return region.offset + sum([(start - origin) * stride for (start, _), (origin, _), stride in steps])
 
 
 def _copy(box: Box, source: Region, target: Region) -> Copy:
     """The copy of `box`, in as few dimensions as the two memory orders allow."""
-    dims: list[tuple[int, int, int]] = []
-    for here, there, size in sorted(zip(source.strides, target.strides, box_shape(box), strict=True))[::-1]:
+    sizes: list[int] = []
+    source_strides: list[int] = []
+    target_strides: list[int] = []
+    dimensions = zip(source.strides, target.strides, box_shape(box), strict=True)
+    for source_stride, target_stride, size in sorted(dimensions, reverse=True):
         if size == 1:
             continue
-        if dims and dims[-1][1:] == (size * here, size * there):
-            size *= dims.pop()[0]
-        dims.append((size, here, there))
-    sizes, source_strides, target_strides = zip(*dims, strict=True) if dims else ((), (), ())
-    return Copy(sizes, _offset(box, source), source_strides, _offset(box, target), target_strides)
+        if (
+            sizes
+            and source_strides[-1] == size * source_stride
+            and target_strides[-1] == size * target_stride
+        ):
+            # On both sides this dimension fills one step of the one before, so the two are one.
+            sizes[-1] *= size
+            source_strides[-1], target_strides[-1] = source_stride, target_stride
+        else:
+            sizes.append(size)
+            source_strides.append(source_stride)
+            target_strides.append(target_stride)
+    return Copy(
+        tuple(sizes), _offset(box, source), tuple(source_strides), _offset(box, target), tuple(target_strides)
+    )
 
 
 def _joined(copies: list[Copy]) -> tuple[Copy, ...]:

@@ -2,33 +2,34 @@
 
 from functools import partial
 
-from shardfmt.engine.run import read_record
 from shardfmt.errors import NotFoundError, UsageError
-from shardfmt.format import run
-from shardfmt.format.progress import DataPosition, record_from
-from shardfmt.format.strict_json import brief
+from shardfmt.format.strict_json import short_repr
+from shardfmt.format.training_metadata import DataPosition, record_from
 from shardfmt.manager.arguments import whole_number
+from shardfmt.runs import records
+from shardfmt.runs.files import read_record, write_record
+from shardfmt.runs.names import position_path
 from shardfmt.storage import Store
 
 
 def write_position(store: Store, step: int, replica: int, position: DataPosition) -> None:
     step, replica = whole_number(step, "a step"), whole_number(replica, "a replica")
     if not isinstance(position, DataPosition):
-        raise UsageError(f"a position is a DataPosition, not {brief(position)}")
+        raise UsageError(f"a position is a DataPosition, not {short_repr(position)}")
     try:
-        data = run.encode_position(step, replica, position.state_dict())
+        data = records.encode_position(step, replica, position.state_dict())
         _decode(step, replica, data)  # what cannot be read back is refused now, and not at the resume
     except (TypeError, ValueError) as error:
         raise UsageError(f"the position of replica {replica} cannot be stored: {error}") from None
-    if len(data) > run.MAX_RECORD_BYTES:
-        raise UsageError(f"the position has {len(data)} bytes, and the limit is {run.MAX_RECORD_BYTES}")
-    store.publish(run.position_path(step, replica), [data], len(data), overwrite=True)
+    if len(data) > records.MAX_RECORD_BYTES:
+        raise UsageError(f"the position has {len(data)} bytes, and the limit is {records.MAX_RECORD_BYTES}")
+    write_record(store, position_path(step, replica), data)
 
 
 def read_position(store: Store, step: int, replica: int) -> DataPosition:
     step, replica = whole_number(step, "a step"), whole_number(replica, "a replica")
     try:
-        return read_record(store, run.position_path(step, replica), partial(_decode, step, replica))
+        return read_record(store, position_path(step, replica), partial(_decode, step, replica))
     except NotFoundError:
         raise NotFoundError(
             f"replica {replica} recorded no position at step {step} of {store.url()}; "
@@ -37,4 +38,4 @@ def read_position(store: Store, step: int, replica: int) -> DataPosition:
 
 
 def _decode(step: int, replica: int, data: bytes) -> DataPosition:
-    return record_from(DataPosition, run.decode_position(data, step, replica))
+    return record_from(DataPosition, records.decode_position(data, step, replica))

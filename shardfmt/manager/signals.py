@@ -3,14 +3,15 @@
 import os
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
 from shardfmt.errors import UsageError, warn
 
-_INSISTENT = 3  # torchrun passes Ctrl-C on to workers that the terminal has signalled too, so two can be one
+# So many presses of Ctrl-C get through. One press can arrive twice: from the terminal and from torchrun.
+_INSISTENT = 3
 
 
 def _on_main_thread() -> bool:
@@ -47,27 +48,31 @@ def interrupts_held() -> Iterator[None]:
 
 
 class SignalWatch:
-    """Sets `received` when one of the signals comes, in place of what they did before."""
+    """Sets `received` when one of the signals comes, in place of what they did before.
+
+    `DataLoader` workers that start before `close` ignore those signals. Other child processes end of them.
+    """
 
     def __init__(self, signals: int | Iterable[int]) -> None:
-        try:
-            listed = [signals] if isinstance(signals, int) else signals
-            self.signals = tuple(dict.fromkeys(map(signal.Signals, listed)))
-        except (TypeError, ValueError):
-            raise UsageError(
-                f"save_on_signal takes signals, such as signal.SIGTERM, not {signals!r}"
-            ) from None
-        if {signal.SIGKILL, signal.SIGSTOP}.intersection(self.signals):
-            raise UsageError("save_on_signal cannot have SIGKILL or SIGSTOP, which no program can catch")
+        self.signals = _catchable(signals)
         self.received = False
         self._process = os.getpid()
         self._previous: dict[int, Any] = {}
-        if _on_main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in self.signals}
-        elif self.signals:
+        self._unshield_workers: Callable[[], object] | None = None
+        if not self.signals:
+            return
+        if not _on_main_thread():
             warn("save_on_signal does nothing in this process: Python sets handlers only on the main thread")
+            return
+        from shardfmt.manager.loader_workers import shield_workers  # this imports torch
+
+        self._previous = {number: signal.signal(number, self._note) for number in self.signals}
+        self._unshield_workers = shield_workers(self.signals)
 
     def close(self) -> None:
+        """Put the old handlers back, unless somebody has set others since."""
+        if self._unshield_workers is not None:
+            self._unshield_workers()
         while self._previous and _on_main_thread():
             number, handler = self._previous.popitem()
             if signal.getsignal(number) == self._note:
@@ -75,6 +80,17 @@ class SignalWatch:
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.received = True
-        if os.getpid() != self._process:  # a forked worker never saves, and must still end when told to
+        if os.getpid() != self._process:  # a forked child never saves, and must still end when told to
             self.close()
             signal.raise_signal(number)
+
+
+def _catchable(signals: int | Iterable[int]) -> tuple[signal.Signals, ...]:
+    try:
+        listed = [signals] if isinstance(signals, int) else signals
+        distinct = tuple(dict.fromkeys(map(signal.Signals, listed)))
+    except (TypeError, ValueError):
+        raise UsageError(f"save_on_signal takes signals, such as signal.SIGTERM, not {signals!r}") from None
+    if signal.SIGKILL in distinct or signal.SIGSTOP in distinct:
+        raise UsageError("save_on_signal cannot have SIGKILL or SIGSTOP, which no program can catch")
+    return distinct

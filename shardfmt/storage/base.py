@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from shardfmt.errors import DamagedError, NotFoundError
+from shardfmt.storage.activity import report_activity
 
 Buffer = bytes | bytearray | memoryview
 
 UPLOAD_MEMORY = 32 << 20  # what one write may hold in buffers of its own, unless it is told otherwise
+
+
+class Repeatable:
+    """The chunks of a file, which `produce` gives again from the start if a write must begin anew."""
+
+    def __init__(self, produce: Callable[[], Iterable[Buffer]]) -> None:
+        self._produce = produce
+
+    def __iter__(self) -> Iterator[Buffer]:
+        return iter(self._produce())
 
 
 class Listing(NamedTuple):
@@ -26,7 +37,7 @@ class Store(ABC):
 
     A store trusts its paths, so callers check those that come from a checkpoint. It raises `NotFoundError`
     only when it knows that a file is absent, and `StorageError` for any other failure. Its methods may be
-    called from several threads at once.
+    called from several threads at once. One that can be slow calls `report_activity` for each request.
     """
 
     remote = False
@@ -57,6 +68,8 @@ class Store(ABC):
         """Write a new file of about `size` bytes, front to back, and make it durable.
 
         A chunk is valid only until the next one is asked for. After a failure, part of the file may remain.
+        Unless `chunks` is an iterator, the store may start over with it after a passing fault, and then only
+        the last pass counts.
         """
 
     @abstractmethod
@@ -72,6 +85,9 @@ class Store(ABC):
     @abstractmethod
     def delete(self, path: str) -> None:
         """Delete a file, if it is there."""
+
+    def check_can_publish(self, *, overwrite: bool) -> None:  # noqa: B027
+        """Raise `StorageError` if `publish` cannot work here, so that nobody writes data in vain."""
 
     @contextmanager
     def for_many_reads(self) -> Iterator[Store]:
@@ -119,3 +135,21 @@ class Store(ABC):
 
 def join(*parts: str) -> str:
     return "/".join(part for part in parts if part)
+
+
+def fill_buffers(runs: Iterable[bytes], buffers: Sequence[memoryview]) -> int:
+    """Copy the bytes of a download into `buffers`, one after the other. Returns how many came."""
+    remaining = iter(buffers)
+    target, total = memoryview(b""), 0
+    for run in runs:
+        total += len(run)
+        rest = memoryview(run)
+        while rest:
+            if not target:
+                target = next(remaining)
+            count = min(len(rest), len(target))
+            if count:
+                target[:count] = rest[:count]
+                target, rest = target[count:], rest[count:]
+        report_activity()
+    return total

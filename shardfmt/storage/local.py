@@ -1,7 +1,7 @@
 """Folders on a local or network file system.
 
 As a store, it needs no mmap, truncation, seeking on write, links or renaming of folders, which some mounts
-lack. Only `allocate` and `write_at` do, and their caller can do without them.
+lack. Only `allocate` and `write_at` do, and their caller can do without them. It does need to rename a file.
 """
 
 from __future__ import annotations
@@ -17,7 +17,9 @@ from functools import cache
 from typing import cast
 
 from shardfmt.errors import DamagedError, ExistsError, NotFoundError, StorageError
+from shardfmt.storage.activity import report_activity
 from shardfmt.storage.base import UPLOAD_MEMORY, Buffer, Listing, Store, join
+from shardfmt.storage.drafts import draft_name
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _UNSUPPORTED = {
@@ -29,6 +31,8 @@ _UNSUPPORTED = {
     errno.EXDEV,
     errno.EMLINK,
 }
+_CANNOT_RENAME = {errno.ENOSYS, errno.ENOTSUP, errno.EPERM}
+_WORTH_A_TRIAL_BYTES = 16 << 20
 _MAX_BUFFERS = 1024  # IOV_MAX on Linux and macOS
 _SMALL_BYTES, _JOINED_BYTES = 64 << 10, 256 << 10
 _WRITEBACK_BYTES = 8 << 20
@@ -36,6 +40,8 @@ _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE, which neither waits nor takes the e
 
 
 class LocalStore(Store):
+    """A folder, by its absolute path."""
+
     def __init__(self, root: str) -> None:
         self._root = root
         self._kept: dict[int, tuple[str, int]] | None = None  # each thread's last file, and its descriptor
@@ -61,6 +67,7 @@ class LocalStore(Store):
 
     def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> int:
         kept = {} if self._kept is None else self._kept
+        report_activity()
         try:
             return _read(self._descriptor(path, kept), offset, list(buffers))
         except _ABSENT:
@@ -103,7 +110,9 @@ class LocalStore(Store):
     def publish(
         self, path: str, chunks: Iterable[Buffer], size: int, *, overwrite: bool, memory: int = UPLOAD_MEMORY
     ) -> None:
-        draft = join(path.rpartition("/")[0], draft_name())
+        if size >= _WORTH_A_TRIAL_BYTES:
+            self.child(os.path.dirname(path)).check_can_publish(overwrite=overwrite)
+        draft = join(os.path.dirname(path), draft_name())
         try:
             with _translated("write", self.url(path)):
                 _write(self.url(draft), chunks)
@@ -113,10 +122,25 @@ class LocalStore(Store):
                 os.unlink(self.url(draft))
             raise
 
+    def check_can_publish(self, *, overwrite: bool) -> None:
+        """Tries it with an empty file, in the nearest folder that exists. Other faults show when writing."""
+        folder = self._root
+        while not os.path.isdir(folder):
+            folder = os.path.dirname(folder)
+        first, second = os.path.join(folder, draft_name()), os.path.join(folder, draft_name())
+        try:
+            with suppress(OSError):
+                os.close(os.open(first, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+                _rename(first, second, overwrite)
+        finally:
+            for file in (first, second):
+                with suppress(OSError):
+                    os.unlink(file)
+
     def rename(self, draft: str, path: str, *, overwrite: bool) -> None:
         """Give a finished draft its name in the same folder, atomically and durably."""
         with _translated("write", self.url(path)):
-            (os.replace if overwrite else _rename_if_absent)(self.url(draft), self.url(path))
+            _rename(self.url(draft), self.url(path), overwrite)
             with suppress(OSError):
                 os.unlink(self.url(draft))
             _sync_folder(os.path.dirname(self.url(path)))
@@ -136,11 +160,17 @@ class LocalStore(Store):
         listing = Listing({}, [])
         with _translated("list", self.url(path)), suppress(*_ABSENT), os.scandir(self.url(path)) as entries:
             for entry in sorted(entries, key=lambda entry: entry.name):
-                with suppress(*_ABSENT):  # deleted since the folder was read
+                try:
                     if entry.is_dir():
                         listing.folders.append(entry.name)
                     elif entry.is_file():
                         listing.files[entry.name] = entry.stat().st_size
+                except _ABSENT:
+                    pass  # deleted since the folder was read
+                except OSError:
+                    if not entry.is_symlink():  # a link in a circle, or into a forbidden place, leads nowhere
+                        raise
+                report_activity()
         return listing
 
     def walk(self, path: str = "") -> dict[str, int]:
@@ -168,16 +198,14 @@ class LocalStore(Store):
             os.rmdir(folder)
 
 
-def draft_name() -> str:
-    return f".shardfmt-{os.urandom(8).hex()}.tmp"
-
-
 def _failure(action: str, file: str, error: OSError) -> StorageError:
     return StorageError(f"cannot {action} {file}: {error.strerror or error}")
 
 
 @contextmanager
 def _translated(action: str, file: str) -> Iterator[None]:
+    """Wraps one request: reports it as activity, and turns its failure into one of our errors."""
+    report_activity()
     try:
         yield
     except OSError as error:
@@ -197,6 +225,9 @@ def _read(descriptor: int, offset: int, buffers: list[memoryview]) -> int:
         if count == 0 and any(map(len, batch)):
             break
         total += count
+        if count == sum(map(len, batch)):
+            first += len(batch)
+            continue
         for buffer in batch:
             if count < len(buffer):
                 buffers[first] = buffer[count:]
@@ -207,14 +238,16 @@ def _read(descriptor: int, offset: int, buffers: list[memoryview]) -> int:
 
 
 def _write(file: str, chunks: Iterable[Buffer]) -> None:
-    _make_folder(os.path.dirname(file))
+    make_folder(os.path.dirname(file))
     _fill(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666), 0, chunks)
 
 
 def _fill(descriptor: int, offset: int, chunks: Iterable[Buffer]) -> None:
     """Write from `offset` on, sync, and close."""
     try:
-        written = started = offset and os.lseek(descriptor, offset, os.SEEK_SET)
+        if offset:  # some mounts cannot seek at all
+            os.lseek(descriptor, offset, os.SEEK_SET)
+        written = started = offset
         for chunk in _coalesced(chunks):
             rest = memoryview(chunk)
             written += len(rest)
@@ -223,6 +256,7 @@ def _fill(descriptor: int, offset: int, chunks: Iterable[Buffer]) -> None:
             if written - started >= _WRITEBACK_BYTES:
                 _writeback()(descriptor, started, written - started, _START_WRITING)
                 started = written
+            report_activity()
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
@@ -256,9 +290,10 @@ def _writeback() -> Callable[[int, int, int, int], object]:
     return cast(Callable[..., object], function)
 
 
-def _make_folder(folder: str) -> None:
+def make_folder(folder: str) -> None:
+    """Make a folder and those above it, durably."""
     if not os.path.isdir(folder):
-        _make_folder(os.path.dirname(folder))
+        make_folder(os.path.dirname(folder))
         with suppress(FileExistsError):
             os.mkdir(folder)
         _sync_folder(os.path.dirname(folder))
@@ -274,6 +309,23 @@ def _sync_folder(folder: str) -> None:
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise
+
+
+def _rename(draft: str, file: str, overwrite: bool) -> None:
+    try:
+        if overwrite:
+            os.replace(draft, file)
+        else:
+            _rename_if_absent(draft, file)
+    except OSError as error:
+        # A refusal to replace a file may be about that file. One to take a free name is about the mount.
+        if error.errno in _CANNOT_RENAME and not os.path.lexists(file):
+            raise StorageError(
+                f"cannot write in {os.path.dirname(file)}: its file system cannot rename a file "
+                f"({error.strerror}), which a safe commit needs. If it is a mounted bucket, as with "
+                "Mountpoint for S3, give the bucket's URI instead, such as s3://BUCKET/FOLDER"
+            ) from error
+        raise
 
 
 def _rename_if_absent(draft: str, file: str) -> None:

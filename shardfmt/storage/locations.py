@@ -5,14 +5,14 @@ import os
 import re
 from typing import Any, Protocol
 
-import shardfmt.storage.cloud_fork  # noqa: F401  (it must see every fork)
+import shardfmt.storage.cloud.fork  # noqa: F401  (it must see every fork)
 from shardfmt.errors import UsageError
 from shardfmt.storage.base import Store
 from shardfmt.storage.local import LocalStore
 from shardfmt.storage.memory import MemoryStore
 
 _CLOUDS = ("s3", "gs", "az")
-_SCHEMES = (*_CLOUDS, "memory", "file")
+_SCHEMES = (*_CLOUDS, "hf", "memory", "file")
 
 
 class ObstoreClient(Protocol):
@@ -25,12 +25,16 @@ Location = str | os.PathLike[str] | Store | ObstoreClient
 
 
 def open_store(location: Location) -> Store:
-    """Makes no request. Messages quote no URI that was refused, since it may hold a password."""
+    """The store for a path, a URI or an obstore client. This makes no request.
+
+    Raises `UsageError` for a location that cannot be used. Its message quotes no URI, since one may hold a
+    password.
+    """
     if isinstance(location, Store):
         return location
     if any(kind.__module__.partition(".")[0] == "obstore" for kind in type(location).__mro__):
-        from shardfmt.storage.cloud import CloudStore
-        from shardfmt.storage.cloud_config import adopt
+        from shardfmt.storage.cloud.config import adopt
+        from shardfmt.storage.cloud.store import CloudStore
 
         return CloudStore(*adopt(location))
     text = os.fspath(location) if isinstance(location, os.PathLike) else location
@@ -50,6 +54,10 @@ def _open_uri(scheme: str, rest: str) -> Store:
         raise UsageError(f"{scheme}:// is an unknown kind of URI; use a path, or one of {known}")
     if scheme == "file":
         return LocalStore(_file_path(rest))
+    if scheme == "hf":
+        from shardfmt.storage.hub import open_hub
+
+        return open_hub(rest)
     name, _, path = rest.partition("/")
     parts = [part for part in path.split("/") if part]
     if not name or {name, *parts} & {".", ".."} or re.search(r"[\0-\x1f\x7f\ud800-\udfff]", rest):
@@ -62,8 +70,8 @@ def _open_uri(scheme: str, rest: str) -> Store:
         )
     if importlib.util.find_spec("obstore") is None:
         raise UsageError(f"{scheme}:// needs obstore: pip install obstore")
-    from shardfmt.storage.cloud import CloudStore
-    from shardfmt.storage.cloud_config import connect
+    from shardfmt.storage.cloud.config import connect
+    from shardfmt.storage.cloud.store import CloudStore
 
     return CloudStore(connect(scheme, name), "/".join(parts))
 

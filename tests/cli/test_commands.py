@@ -1,15 +1,21 @@
+import io
 import json
 import os
 import pty
+import shutil
 import socket
 import subprocess
 import sys
+from contextlib import redirect_stdout
 
 import pytest
 import safetensors.torch
 import torch
 
 import shardfmt as sf
+from shardfmt.cli import main
+from tests.engine.read.test_coded import as_delta, with_every_method
+from tests.ranks import run_ranks
 from tests.strategies import expected_shard
 from tests.tensors import assert_same, random_tensor
 from tests.threads import save_states
@@ -139,6 +145,30 @@ def test_a_command_run_by_one_rank_of_a_trainer_works_alone(source):
     )
 
 
+def under_two_launchers(arguments):
+    """What each of two nodes prints."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        meeting = ["--master-addr", "127.0.0.1", "--master-port", str(probe.getsockname()[1])]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes", "2", *meeting, "--node-rank"]
+    nodes = [
+        subprocess.Popen([*torchrun, str(node), "-m", "shardfmt", *arguments], stdout=subprocess.PIPE)
+        for node in range(2)
+    ]
+    printed = [node.communicate(timeout=200)[0] for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0]
+    return printed
+
+
+def as_a_forked_rank(rank, arguments):
+    """What this rank prints. All commands join the ranks alike, and a launcher takes seconds to start."""
+    torch.distributed.init_process_group = lambda backend: None  # `run_ranks` has done that
+    sys.argv = ["shardfmt", *map(str, arguments), "--distributed"]
+    with redirect_stdout(io.StringIO()) as printed:
+        main()
+    return printed.getvalue()
+
+
 def test_two_launchers_as_two_nodes_give_what_one_process_gives(source, tmp_path):
     config = {"model_type": "other"}
     sf.save(
@@ -155,18 +185,11 @@ def test_two_launchers_as_two_nodes_give_what_one_process_gives(source, tmp_path
             ["export", out / "a", out / "c.safetensors", "--format", "safetensors"],
         ]
 
-    for alone, together in zip(commands(tmp_path / "one"), commands(tmp_path / "two"), strict=True):
-        shardfmt(*alone)
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            meeting = ["--master-addr", "127.0.0.1", "--master-port", str(probe.getsockname()[1])]
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes", "2", *meeting, "--node-rank"]
-        nodes = [
-            subprocess.Popen([*torchrun, str(node), "-m", "shardfmt", *together], stdout=subprocess.PIPE)
-            for node in range(2)
-        ]
-        printed = [node.communicate(timeout=200)[0] for node in nodes]
-        assert [node.returncode for node in nodes] == [0, 0] and printed[0] and not printed[1]
+    for arguments in commands(tmp_path / "one"):
+        shardfmt(*arguments)
+    first, *others = commands(tmp_path / "two")
+    printed = [under_two_launchers(first), *(run_ranks(2, as_a_forked_rank, other) for other in others)]
+    assert [(bool(leader), bool(other)) for leader, other in printed] == [(True, False)] * 4
 
     def contents(folder):
         return {
@@ -206,3 +229,66 @@ def test_a_large_model_on_a_large_mesh_stays_readable(tmp_path):
     lines = shardfmt("inspect", tmp_path / "wide", "--tensor", "w").stdout.strip().splitlines()
     assert "... 6 more bands" in lines[14]
     assert " ".join(lines[-2].replace("|", " ").split()) == "29:30 580 581 582 14 more 597 598 599"
+
+
+def test_the_version_and_the_traceback_are_there_on_request(source):
+    assert shardfmt("--version").stdout == f"shardfmt {sf.__version__}, format 1.1\n"
+    for arguments in (["--traceback", "inspect", HOSTILE], ["inspect", HOSTILE, "--traceback"]):
+        command = [sys.executable, "-m", "shardfmt", *arguments]
+        finished = subprocess.run(command, capture_output=True, text=True)
+        assert finished.returncode == 3 and finished.stderr.startswith("Traceback")
+        assert "in inspect" in finished.stderr and finished.stderr.replace("\n", "").isprintable()
+
+
+def test_an_operators_commands(source, tmp_path):
+    selection = ["--only", "model", "--exclude", "*/out", "--rename", "model/qkv = model/w"]
+    results = [
+        shardfmt("reshard", source, tmp_path / "dcp", "--format", "dcp", *selection),
+        shardfmt("copy", tmp_path / "dcp", tmp_path / "copy", "-vv"),
+        shardfmt("scan", tmp_path / "copy"),
+        shardfmt(
+            "diff", source, tmp_path / "copy", "--exclude", "step", "--rename", "model/qkv=model/w", code=1
+        ),
+    ]
+    assert not any("torch" in result.imports for result in results)
+    assert "note: left out on request: model/out, step" in results[0].stderr
+    assert "DEBUG shardfmt" in results[1].stderr and "DEBUG" not in results[0].stderr
+    assert "all finite (1 tensor scanned)" in results[2].stdout
+    assert "1 difference; 1 name compared" in results[3].stdout
+    assert_same(sf.open(tmp_path / "copy").read("model/w"), WHOLE)
+
+    sf.save({"w": torch.tensor([float("nan")])}, tmp_path / "nan")
+    assert "w  1 NaN  0 infinite" in shardfmt("scan", tmp_path / "nan", code=1).stdout
+    assert "OLD=NEW" in shardfmt("copy", source, tmp_path / "x", "--rename", "model", code=2).stderr
+    assert "atol is a finite" in shardfmt("diff", source, source, "--atol=-1", code=2).stderr
+
+
+def test_attached_files_get_their_names(source, tmp_path):
+    for path in ("lr=0.1/config.json", "other/config.json"):
+        (tmp_path / path).parent.mkdir()
+        (tmp_path / path).write_text(path)
+    one, other = "~/lr=0.1/config.json", tmp_path / "other/config.json"
+    copy, home = ["copy", source, tmp_path / "out", "--attach", one], {**os.environ, "HOME": str(tmp_path)}
+    assert "two files would have the name" in shardfmt(*copy, "--attach", other, env=home, code=2).stderr
+    assert "name one file" in shardfmt(*copy, "--attach", "other/", env=home, code=2).stderr
+    shardfmt(*copy, "--attach", f"second={other}", env=home)
+    attached = dict(sf.open(tmp_path / "out").attachments)
+    assert attached == {"config.json": b"lr=0.1/config.json", "second": b"other/config.json"}
+
+
+def test_inspect_tells_logical_bytes_from_stored_and_shared_ones(tmp_path):
+    whole = with_every_method()
+    step = as_delta(tmp_path, whole, compress_base=True)
+    own, shared = (
+        sum(file.stat().st_size for file in root.rglob("*.coded")) for root in (step, tmp_path / "shared")
+    )
+    summary = sf.inspect(step)
+    assert [summary[key] for key in ("bytes", "stored_bytes", "shared_bytes")] == [
+        whole.nbytes,
+        own + shared,
+        shared,
+    ]
+    assert f"of which {shared / 1000:.3g} kB in the run's shared files" in shardfmt("inspect", step).stdout
+    assert summary["notices"] == []
+    (notice,) = sf.inspect(shutil.copytree(step, tmp_path / "by-hand/step"))["notices"]
+    assert "is missing" in notice and "shardfmt copy" in notice

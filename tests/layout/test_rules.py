@@ -1,5 +1,7 @@
 import math
+from functools import partial
 
+import numpy
 import pytest
 import torch
 from hypothesis import given, settings
@@ -104,3 +106,21 @@ def pair(local, whole):
 def test_bad_layouts_are_refused(make, message):
     with pytest.raises(sf.UsageError, match=message):
         make()
+
+
+@pytest.mark.parametrize("flag", [1, numpy.True_], ids=repr)
+@pytest.mark.parametrize("kind", [partial(sf.Split, dim=0), sf.Flat], ids=["Split", "Flat"])
+def test_a_flag_that_only_equals_true_is_saved_as_true(tmp_path, kind, flag):
+    for name, balanced in (("loose", flag), ("plain", True)):  # the second meets the cached layout
+        layout = sf.Mesh(odd=1).layout((7,), kind("odd", balanced=balanced))
+        sf.save({"x": sf.Shard(torch.arange(7), layout)}, tmp_path / name)
+        (rule,) = sf.open(tmp_path / name).tensors["x"].rules
+        assert rule.balanced is True
+
+
+@pytest.mark.parametrize("options", [{"axis": 0}, {"axis": "tp", "balanced": "no"}], ids=str)
+def test_a_rule_with_an_option_of_the_wrong_type_is_refused_at_once(options):
+    with pytest.raises(sf.UsageError):
+        sf.Split(dim=0, **options)
+    with pytest.raises(sf.UsageError):
+        sf.Flat(**options)

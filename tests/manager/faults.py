@@ -1,6 +1,10 @@
 """Puts a test's own function in front of every call that reaches the disk."""
 
 import itertools
+import multiprocessing
+import os
+import signal
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -40,6 +44,34 @@ def before(action, methods, part=""):
     return intercepted(around, methods)
 
 
+@contextmanager
+def meanwhile(action, method, part):
+    """Calls `action()` once, as another process would act, before the first such call. There must be one."""
+    done = []
+
+    def once():
+        if not done:
+            done.append(True)
+            action()
+
+    with before(once, [method], part):
+        yield
+    assert done
+
+
+def killed(action, method, part):
+    """Runs `action()` in a child, which is killed before the first such call."""
+
+    def act():
+        with before(lambda: os.kill(os.getpid(), signal.SIGKILL), [method], part):
+            action()
+
+    process = multiprocessing.get_context("fork").Process(target=act)
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+
+
 def fail():
     raise StorageError("cannot do it: No space left on device")
 
@@ -67,3 +99,16 @@ class Trap:
         first = bytes(next(iter(chunks)))
         yield first[: len(first) // 2]
         self._action()
+
+
+def calls(work):
+    """How many storage calls of each kind `work` makes. Those on a manifest count as a kind of their own."""
+    counted = Counter()
+
+    def around(method, url, proceed, args):
+        counted["manifest" if url.endswith("manifest.json") else method] += 1
+        return proceed(*args)
+
+    with intercepted(around):
+        work()
+    return counted

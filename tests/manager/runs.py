@@ -1,9 +1,11 @@
 """States whose every value tells its step, and ways to look at a run without the manager."""
 
+import json
 import warnings
 from contextlib import contextmanager
 
 import torch
+from xxhash import xxh3_64_hexdigest
 
 import shardfmt as sf
 
@@ -52,9 +54,9 @@ def data_file(folder):
     return max(folder.glob("data-*/*model*"))
 
 
-def flip(path):
+def flip(path, at=-20):
     data = bytearray(path.read_bytes())
-    data[-20] ^= 1
+    data[at] ^= 1
     path.write_bytes(data)
 
 
@@ -66,3 +68,15 @@ def heard():
         warnings.simplefilter("always")
         warnings.showwarning = lambda message, *_: texts.append(str(message))
         yield texts
+
+
+def sealed(record):
+    body = json.dumps({key: value for key, value in record.items() if key != "checksum"}).encode()[1:]
+    return b'{"checksum":"%s",%s' % (xxh3_64_hexdigest(body).encode(), body)
+
+
+def reseal(folder, change):
+    """Lets `change` edit a checkpoint's manifest, and makes its checksum hold again."""
+    manifest = json.loads((folder / "manifest.json").read_bytes())
+    change(manifest)
+    (folder / "manifest.json").write_bytes(sealed(manifest))

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import shardfmt as sf
 from tests.manager.faults import before, fail
 from tests.manager.runs import committed, data_file, files, flip, heard, resumed, save_all, state_at, whole
+from tests.ranks import outcome
 
 NAN = math.nan
 
@@ -138,7 +139,8 @@ def test_prune_frees_a_full_disk(root):
 def test_a_stalled_save_is_neither_counted_nor_cleared(root):
     stalled, go_on = threading.Event(), threading.Event()
     save_all(sf.CheckpointManager(root), 10)
-    slow = threading.Thread(target=save_all, args=(sf.CheckpointManager(root), 30))
+    ended = []
+    slow = threading.Thread(target=lambda: ended.append(outcome(save_all, sf.CheckpointManager(root), 30)))
     with before(lambda: (stalled.set(), go_on.wait(60)), ["publish"], "step-30/manifest"), heard():
         slow.start()
         try:
@@ -156,6 +158,7 @@ def test_a_stalled_save_is_neither_counted_nor_cleared(root):
         finally:
             go_on.set()
             slow.join()
+    assert isinstance(ended[0], sf.ExistsError)
     assert resumed(root) == (20, 20)
 
 

@@ -7,10 +7,14 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 
+import pytest
+
 import shardfmt as sf
 from tests.manager import trainer
 from tests.ranks import run_ranks
 from tests.tensors import bits
+
+pytestmark = pytest.mark.slow
 
 ENDLESS = 10**9
 

@@ -4,15 +4,14 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import shardfmt as sf
 from shardfmt.storage.local import LocalStore
 from tests.interop.hf_models import CONFIG, INDEX, assert_same_weights, contents, read_hf, write_hf
 from tests.ranks import outcome, run_ranks
-from tests.tensors import assert_same, random_tensor
-
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from tests.tensors import assert_same
 
 
 @pytest.fixture
@@ -24,14 +23,11 @@ def weights(tmp_path):
 
 
 def test_a_real_model_goes_to_tp_3_and_back_with_identical_logits(tmp_path):
-    from huggingface_hub import snapshot_download
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    try:
-        files = ["config.json", "generation_config.json", "tokenizer*.json", "model.safetensors"]
-        original = snapshot_download(REAL_MODEL, allow_patterns=files)
-    except Exception as error:
-        pytest.skip(f"{REAL_MODEL} cannot be downloaded: {error}")
+    from tests.interop.tiny_models import download_real_model
+
+    original = download_real_model()
     sf.reshard(original, tmp_path / "tp3", tp=3)
     sf.export(tmp_path / "tp3", tmp_path / "back", format="hf", max_file_size="100MB")
     assert len(sf.open(tmp_path / "tp3").tensors["model/model.layers.29.self_attn.k_proj.weight"].pieces) == 3
@@ -101,12 +97,13 @@ def test_an_infinity_that_was_there_stays(tmp_path):
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_only_a_head_that_transformers_ties_again_is_left_out(tmp_path, tied):
-    table = random_tensor((4, 2))
+    weights = write_hf(tmp_path / "m")
+    table = weights["model.embed_tokens.weight"]
     attachments = {"config.json": json.dumps(CONFIG | {"tie_word_embeddings": tied}).encode(), "run.py": b"x"}
-    state = {"model": {"lm_head.weight": table, "model.embed_tokens.weight": table}, "step": 3}
+    state = {"model": {"lm_head.weight": table, **weights}, "step": 3}
     sf.save(state, tmp_path / "c", attachments=attachments)
     report = sf.export(tmp_path / "c", tmp_path / "o", format="hf")
-    expected = {"model.embed_tokens.weight": table} | ({} if tied else {"lm_head.weight": table})
+    expected = weights | ({} if tied else {"lm_head.weight": table})
     assert_same_weights(read_hf(tmp_path / "o"), expected)
     assert contents(tmp_path / "o").keys() == {"config.json", "model.safetensors"}
     assert all(word in " ".join(report.notices) for word in ("run.py", "step", "tokenizer"))
@@ -159,7 +156,7 @@ def test_two_ranks_write_what_one_process_does(tmp_path, weights):
 
 
 def test_ranks_that_do_not_share_the_folder_commit_nothing(tmp_path, weights, monkeypatch):
-    monkeypatch.setattr("shardfmt.engine.output.VISIBILITY_SECONDS", 0)
+    monkeypatch.setattr("shardfmt.storage.visibility.VISIBILITY_SECONDS", 0)
     for error, _ in run_ranks(2, _export, tmp_path / "s", [tmp_path / "a", tmp_path / "b"]):
         assert "all ranks must share it" in str(error)
     assert not (tmp_path / "a").exists() and not (tmp_path / "b" / INDEX).exists()
@@ -266,3 +263,32 @@ def test_a_folder_may_be_on_any_store(tmp_path, weights):
     sf.export(tmp_path / "s", uri, format="hf", max_file_size=3000)
     sf.export(uri, tmp_path / "o", format="hf")
     assert_same_weights(read_hf(tmp_path / "o"), weights)
+
+
+@pytest.mark.parametrize("metadata", [{}, {"lora_adapter_metadata": '{"unet.lora_alpha": 9}'}])
+def test_a_lora_of_diffusers_keeps_its_name_and_its_scale_through_an_average(tmp_path, metadata):
+    name, factors = "pytorch_lora_weights.safetensors", {"unet.to_q.lora_A.weight": torch.ones(1, 2)}
+    save_file(factors, tmp_path / name, metadata)
+    sf.average([tmp_path / name] * 2, tmp_path / "mean")
+    assert not sf.export(tmp_path / "mean", tmp_path / "out", format="hf").notices
+    assert not sf.export(tmp_path / "mean", tmp_path / "one.safetensors", format="safetensors").notices
+    for path in (tmp_path / "out" / name, tmp_path / "one.safetensors"):
+        assert safe_open(path, "pt").metadata() == {"format": "pt", **metadata}
+
+
+def test_every_json_file_is_written_as_transformers_reads_it_or_named(tmp_path):
+    text = '{"top_k": 5, "pad": "é", "limit": Infinity}'
+    recoded = {"generation_config.json": text.encode("utf-16"), "tokenizer.json": text.encode("utf-8-sig")}
+    sound = {"vocab.json": b'{"a":\r\n0}', "merges.txt": b"{,"}
+    broken = {
+        "tokenizer_config.json": b'{"a": 1,}',
+        "added_tokens.json": b"",
+        "special_tokens_map.json": '{"pad": "é"}'.encode("latin-1"),
+    }
+    sf.save({"model": {"w": torch.ones(2)}}, tmp_path / "c", attachments=recoded | sound | broken)
+    notices = sf.export(tmp_path / "c", tmp_path / "out", format="hf").notices
+    for name, data in (dict.fromkeys(recoded, text.encode()) | sound | broken).items():
+        assert (tmp_path / "out" / name).read_bytes() == data
+    assert {notice.split()[0] for notice in notices if "will not load" in notice} == broken.keys()
+    with pytest.raises(sf.DamagedError, match=r"^the attached config\.json"):
+        sf.export(tmp_path / "c", tmp_path / "bad", format="hf", attachments={"config.json": b"{,"})

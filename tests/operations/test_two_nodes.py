@@ -4,11 +4,14 @@ import os
 import subprocess
 import sys
 
+import pytest
 from safetensors.torch import load_file
 
 import shardfmt as sf
 from tests.interop.hf_models import assert_same_weights, contents, read_hf, write_hf
 from tests.tensors import assert_same, random_tensor
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = """
 import os

@@ -35,7 +35,7 @@ def _run_example(rank, path):
 
 
 def test_the_worked_example_is_real_output(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardfmt.engine.saving.new_save_id", lambda: "5f0c2a91d3b87e46")
+    monkeypatch.setattr("shardfmt.engine.write.protocol.new_save_id", lambda: "5f0c2a91d3b87e46")
     run_ranks(2, _run_example, tmp_path)
     sections = re.findall(r"^### `(.*?)`\n(.*?)(?=^##)", EXAMPLE, re.DOTALL | re.MULTILINE)
     written = {

@@ -1,12 +1,17 @@
 """shardfmt passes the conformance suite, and implementations with a fault do not."""
 
+import re
 import shlex
 import sys
 
 import pytest
 
 from tools.conformance import corpus
-from tools.conformance.run import SHARDFMT, main
+from tools.conformance.run import SHARDFMT, applies, main
+
+pytestmark = pytest.mark.slow
+
+ALL_CASES = corpus.cases() + corpus.cases(corpus.CORPUS_1_1)
 
 # Answers from the corpus's own records, and so passes until it is given a fault.
 IMPOSTOR = """
@@ -45,13 +50,17 @@ def _impostor(fault="pass"):
 
 
 def test_shardfmt_passes_in_every_role(capsys):
-    status = main(["--judge", shlex.join([sys.executable, "-m", "tools.second_reader"]), "--", *SHARDFMT])
-    cases = corpus.cases()
+    judge = shlex.join([sys.executable, "-m", "tools.second_reader"])
+    status = main(["--large", "--judge", judge, "--", *SHARDFMT])
+    cases = ALL_CASES
     counts = {
-        "reader": len(cases),
+        "reader": len(cases) + 1,
         "resharder": sum(bool(case.get("reshards")) for case in cases),
         "writer": sum(bool(case.get("writable")) for case in cases),
+        "tensor-reader": sum(applies("tensor-reader", case) for case in cases) + 1,
     }
+    for role in ("run-reader", "run-pruner", "run-writer", "run-nodes"):
+        counts[role] = sum(case["role"] == role for case in corpus.cases(corpus.RUN_CORPUS))
     assert capsys.readouterr().out.splitlines() == [
         f"{role}: {n} of {n} cases passed" for role, n in counts.items()
     ]
@@ -102,9 +111,56 @@ def test_a_resharder_that_only_copies_fails(capsys):
     [
         (["--role", "writer", "--", *_impostor()], "does not offer the role writer"),
         (["--case", "nothing", "--", *_impostor()], "no case"),
+        (["--format", "1.0", "--case", "valid/coded-*", "--", *_impostor()], "no case"),
+        (["--format", "1.0", "--case", "runs/damaged-base", "--", *SHARDFMT], "no case"),
         (["--", "/no/such/program"], "cannot be started"),
     ],
 )
 def test_testing_nothing_is_no_pass(capsys, arguments, complaint):
     assert main(arguments) == 1
     assert complaint in capsys.readouterr().out
+
+
+def _tensor_reader(fault="pass"):
+    """The small reader, after `fault` has edited its `source`."""
+    program = f"source = open('tools/tensor_reader.py').read(); {fault}; exec(source)"
+    return [sys.executable, "-c", program]
+
+
+def test_the_small_reader_passes_the_level_tensors_only(capsys):
+    assert main(["--large", "--", *_tensor_reader()]) == 0
+    count = sum(applies("tensor-reader", case) for case in ALL_CASES) + 1
+    assert capsys.readouterr().out == f"tensor-reader: {count} of {count} cases passed\n"
+
+
+def test_only_the_large_case_shows_an_offset_of_32_bits(capsys):
+    fault = "source = source.replace('seek(len(head) + start)', 'seek((len(head) + start) % 2**32)')"
+    assert main(["--large", "--", *_tensor_reader(fault)]) == 1
+    failures = [line for line in capsys.readouterr().out.splitlines() if line.startswith("FAIL")]
+    assert [line.split()[2] for line in failures] == ["large/past-4-gib:"]
+
+
+@pytest.mark.parametrize(
+    ("case", "deed", "complaint"),
+    [
+        ("runs/holds", "pass", "should be gone"),
+        ("runs/holds", "[shutil.rmtree(f'{path}/step-{n}') for n in (1, 2)]", "step-1/data-.* was deleted"),
+        (
+            "runs/other-notice",
+            "[shutil.rmtree(f'{path}/{n}') for n in ('step-1', 'unfinished')]",
+            "deletion was",
+        ),
+        ("runs/first-save", "result = 'step-0'", "cannot be read"),
+    ],
+)
+def test_a_program_that_mistreats_a_run_fails(capsys, case, deed, complaint):
+    program = f"""
+import json, shutil, sys
+for request in map(json.loads, sys.stdin):
+    path, result = request.get("path"), None
+    if path:
+        {deed}
+    print(json.dumps({{"ok": result if path else ["run-pruner", "run-writer"]}}), flush=True)
+"""
+    assert main(["--case", case, "--", sys.executable, "-c", program]) == 1
+    assert re.search(complaint, capsys.readouterr().out)

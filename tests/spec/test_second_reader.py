@@ -12,11 +12,13 @@ ALLOWED = (sys.stdlib_module_names - {"importlib", "runpy", "subprocess"}) | {
     "numpy",
     "safetensors",
     "xxhash",
+    "zstandard",
 }
 
 
 def test_it_passes_every_case_of_the_corpus() -> None:
-    count = len(json.loads((ROOT / "spec" / "corpus" / "cases.json").read_bytes()))
+    corpora = [ROOT / "spec" / name / "cases.json" for name in ("corpus", "corpus-1.1")]
+    count = sum(len(json.loads(cases.read_bytes())) for cases in corpora)
     command = [sys.executable, "-m", "tools.conformance.run", "--", sys.executable, str(READER)]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -10,6 +10,7 @@ import torch
 
 import shardfmt as sf
 from shardfmt.storage import open_store
+from shardfmt.storage.activity import on_activity
 from tests.storage.test_contract import Contract, put
 from tests.tensors import assert_same, random_tensor
 
@@ -157,3 +158,40 @@ def test_links_to_folders_are_neither_walked_nor_emptied(tmp_path):
     assert store.walk("run") == {"own": 1}
     store.delete_tree("run")
     assert store.walk() == {"kept/file": 1}
+
+
+@pytest.fixture
+def mountpoint(monkeypatch):
+    """A mounted bucket, which can neither rename nor link."""
+    for name in ("rename", "replace", "link"):
+        monkeypatch.setattr(os, name, failing(errno.ENOSYS))
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_mount_that_cannot_rename_is_refused_before_a_large_file_is_written(
+    tmp_path, mountpoint, overwrite
+):
+    def chunks():
+        raise AssertionError("the file is being written")
+        yield
+
+    with pytest.raises(sf.StorageError, match=r"cannot rename a file .* s3://BUCKET"):
+        open_store(tmp_path / "new/folder").publish("file", chunks(), 1 << 30, overwrite=overwrite)
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_link_that_leads_nowhere_is_left_out_of_a_listing(tmp_path):
+    put(open_store(tmp_path), "file")
+    (tmp_path / "circle").symlink_to("circle")
+    (tmp_path / "dangling").symlink_to("absent")
+    assert open_store(tmp_path).list() == ({"file": 1}, [])
+
+
+def test_each_file_of_a_deleted_tree_counts_as_activity(tmp_path, monkeypatch):
+    store, events, unlink = open_store(tmp_path), [], os.unlink
+    for name in "abc":
+        put(store, f"tree/{name}")
+    monkeypatch.setattr(os, "unlink", lambda path: (events.append("unlink"), unlink(path)))
+    with on_activity(lambda: events.append("activity")):
+        store.delete_tree("tree")
+    assert events == ["activity", *["activity", "unlink"] * 3]

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardfmt as sf
-from shardfmt.training import fill, transfer
+from shardfmt.training.device import ring
 from tests.strategies import divisions, expected_shard, shapes, stepped_slices
 from tests.tensors import assert_same, random_tensor
 from tests.threads import save_states
@@ -37,8 +37,7 @@ def test_any_division_loads_into_any_other(data, shape, dtype, strided_source, s
     whole = torch.arange(1, math.prod(shape) + 1).reshape(shape).to(dtype)
     with (
         tempfile.TemporaryDirectory() as path,
-        mock.patch.object(transfer, "WINDOW_BYTES", 40),
-        mock.patch.object(fill, "_STAGING_BYTES", 64),
+        mock.patch.object(ring, "BUFFER_BYTES", 72),
     ):
         save_divided(whole, *data.draw(divisions(shape)), path, strided_source)
         sf.verify(path)

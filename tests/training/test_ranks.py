@@ -1,6 +1,5 @@
 """Saves and loads on real gloo groups."""
 
-import json
 import os
 import time
 import warnings
@@ -12,7 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 import shardfmt as sf
-from shardfmt.engine import assign, board, team
+from shardfmt.distributed import meeting, messages
+from shardfmt.engine.write import assign_tensors
 from shardfmt.storage.local import LocalStore
 from tests.ranks import DEAD, outcome, run_ranks
 from tests.strategies import expected_shard
@@ -97,11 +97,11 @@ def test_replicas_are_written_once_by_a_bounded_number_of_ranks(tmp_path):
     state = {"model": {f"w{i}": torch.full((100,), float(i)) for i in range(64)}}
     save_states([state] * 24, tmp_path)
     writers = [piece.rank for tensor in sf.open(tmp_path).tensors.values() for piece in tensor.pieces]
-    assert sorted(writers) == sorted([*range(assign.MAX_WRITERS)] * 4)
+    assert sorted(writers) == sorted([*range(assign_tensors.MAX_WRITERS)] * 4)
 
 
 def test_files_are_split_at_the_size_cap(tmp_path, monkeypatch):
-    monkeypatch.setattr(assign, "FILE_BYTES", 1000)
+    monkeypatch.setattr(assign_tensors, "FILE_BYTES", 1000)
     state = {"capped": {f"w{i}": random_tensor((100,), seed=i) for i in range(5)}}
     sf.save(state, tmp_path)
     assert len(list(tmp_path.rglob("*.safetensors"))) == 3
@@ -289,7 +289,7 @@ def test_a_repeated_save_exchanges_no_names_and_follows_changes(tmp_path):
     def work(rank):
         state, sent = {"model": shards(sf.Mesh(dp=1, tp=2), rank)}, []
         with mock.patch.object(
-            team, "pack", lambda message: sent.append(json.dumps(message)) or board.pack(message)
+            meeting, "compress", lambda data: sent.append(data.decode()) or messages.compress(data)
         ):
             named = []
             for step in range(3):
@@ -308,7 +308,7 @@ def test_a_repeated_save_exchanges_no_names_and_follows_changes(tmp_path):
 
 
 def test_messages_larger_than_the_stores_limit_go_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(board, "_PART_BYTES", 50)
+    monkeypatch.setattr(meeting, "PART_BYTES", 50)
     save_states([{"model": shards(sf.Mesh(dp=1, tp=2), rank)} for rank in range(2)], tmp_path)
     assert_same(sf.open(tmp_path).read("model/qkv"), WHOLE["qkv"])
 

@@ -3,15 +3,19 @@
 import gc
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import shardfmt as sf
-from shardfmt.engine.coordinator import Coordinator, Outcome
-from shardfmt.engine.offers import Offer, Schema, TensorOffer
+from shardfmt.engine.write.global_plan import GlobalPlan, WriteResult
+from shardfmt.engine.write.local_plan import LocalPlan, Schema, TensorSpec
+from shardfmt.format.catalogue import FileRecord
 from shardfmt.format.manifest import decode_manifest
 from shardfmt.layout import Hint
 from tests.ranks import run_ranks
+
+pytestmark = pytest.mark.slow
 
 SHAPE = (1024, 1024)
 RULES = {"model/w": (sf.Split("tp", 0),), "optimizer/m": (sf.Split("tp", 0), sf.Flat("dp"))}
@@ -38,22 +42,28 @@ def plan_and_commit(ranks):
     mesh = sf.Mesh(dp=ranks // 8, tp=8)
     axes = tuple(mesh.sizes.items())
     schema = Schema(
-        tuple(TensorOffer(name, "F32", slot) for slot, name in enumerate(RULES)),
+        tuple(TensorSpec(name, "F32", slot) for slot, name in enumerate(RULES)),
         tuple(Hint(axes, rules) for rules in RULES.values()),
     )
     offers = [
-        Offer(schema, tuple(mesh.layout(SHAPE, *rules, rank=rank) for rules in RULES.values()), axes, rank)
+        LocalPlan(
+            schema, tuple(mesh.layout(SHAPE, *rules, rank=rank) for rules in RULES.values()), axes, rank
+        )
         for rank in range(ranks)
     ]
 
     def lead():
-        coordinator = Coordinator(offers, [0] * ranks)
+        coordinator = GlobalPlan(offers, [0] * ranks)
         outcomes = [
-            Outcome([[1 << 20, 64, "0" * 16, 8, "0" * 16, rank]] * len(files), ["0" * 16] * len(checks), [])
+            WriteResult(
+                [FileRecord(1 << 20, 64, "0" * 16, 8, "0" * 16, rank)] * len(files),
+                ["0" * 16] * len(checks),
+                {},
+            )
             for rank, (files, checks, _) in enumerate(coordinator.assignments)
         ]
         coordinator.compare_replicas(outcomes)
-        return coordinator.manifests(outcomes, "0" * 16, None, None)[0][0]
+        return coordinator.manifests(outcomes, "0" * 16, None, None)[0].text.encode()
 
     lines, manifest = lines_run(lead)
     tensors = decode_manifest(manifest).tensors

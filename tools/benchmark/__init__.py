@@ -1,1 +1,1 @@
-"""shardfmt against DCP, one file per tensor, and the raw limit. Run `python -m tools.benchmark`."""
+"""shardfmt against DCP, other loaders, and the raw limit. Run `python -m tools.benchmark`."""

@@ -11,26 +11,26 @@ from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, Fsspec
 import shardfmt as sf
 from shardfmt.engine.tensors import memory_of
 from tools.benchmark.measure import Case, Contender, alternate
-from tools.benchmark.models import Held, Model
+from tools.benchmark.models import Model, RankShards
 
 _RANGE_BYTES = 8 << 20
 _THREADS = 8
 
 
 def loads(title: str, model: Model, bucket: str, repeats: int) -> Case:
-    held = Held(model)
+    shards = RankShards(model)
     explicit = {
         "key": os.environ["AWS_ACCESS_KEY_ID"],
         "secret": os.environ["AWS_SECRET_ACCESS_KEY"],
         "endpoint_url": os.environ["AWS_ENDPOINT_URL"],
         "client_kwargs": {"region_name": os.environ["AWS_REGION"]},
     }
-    client, key = S3Store(bucket, client_options={"allow_http": True}), f"raw/{held.rank}"
-    sf.save(held.state, f"s3://{bucket}/shardfmt")
-    dcp.save(held.state, storage_writer=FsspecWriter(f"s3://{bucket}/dcp", sync_files=False, **explicit))
-    obstore.put(client, key, (bytes(memory_of(tensor)) for tensor in held.locals.values()))
+    client, key = S3Store(bucket, client_options={"allow_http": True}), f"raw/{shards.rank}"
+    sf.save(shards.state, f"s3://{bucket}/shardfmt")
+    dcp.save(shards.state, storage_writer=FsspecWriter(f"s3://{bucket}/dcp", sync_files=False, **explicit))
+    obstore.put(client, key, (bytes(memory_of(tensor)) for tensor in shards.locals.values()))
     ranges, offset = [], 0
-    for memory in map(memory_of, held.locals.values()):
+    for memory in map(memory_of, shards.locals.values()):
         ranges += [
             (offset + at, memory[at : at + _RANGE_BYTES]) for at in range(0, len(memory), _RANGE_BYTES)
         ]
@@ -45,10 +45,12 @@ def loads(title: str, model: Model, bucket: str, repeats: int) -> Case:
             return sum(pool.map(fetch, *zip(*ranges, strict=True)))
 
     runs = {
-        "shardfmt": lambda: sf.load(held.state, f"s3://{bucket}/shardfmt").bytes_read,
-        "DCP": lambda: dcp.load(held.state, storage_reader=FsspecReader(f"s3://{bucket}/dcp", **explicit)),
+        "shardfmt": lambda: sf.load(shards.state, f"s3://{bucket}/shardfmt").bytes_read,
+        "DCP": lambda: dcp.load(shards.state, storage_reader=FsspecReader(f"s3://{bucket}/dcp", **explicit)),
         "raw": raw,
     }
-    samples = alternate({name: Contender(run, held.clear, held.check) for name, run in runs.items()}, repeats)
+    samples = alternate(
+        {name: Contender(run, shards.clear, shards.check) for name, run in runs.items()}, repeats
+    )
     samples["DCP"] = [each._replace(read=None) for each in samples["DCP"]]
     return Case(title, samples, "DCP through s3fs")

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -9,11 +10,11 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import shardfmt as sf
-from tools.benchmark import baselines
-from tools.benchmark.measure import Case, Contender, alternate
-from tools.benchmark.models import Held, Model
+from tools.benchmark import baselines, peers
+from tools.benchmark.measure import Case, Contender, alternate, without_bytes_read
+from tools.benchmark.models import Model, RankShards
 
-SAVED_TP = 2
+Action = Callable[[Path], object]
 
 
 def remove(folder: Path) -> None:
@@ -24,62 +25,77 @@ def remove(folder: Path) -> None:
     dist.barrier()
 
 
-def saves(title: str, model: Model, root: Path, repeats: int) -> Case:
-    """Leaves each contender's last save in `root`, where the loads check it."""
-    held = Held(model)
-    writers = {
-        "shardfmt": lambda folder: sf.save(held.state, folder),
-        "DCP": lambda folder: dcp.save(held.state, checkpoint_id=folder),
-        "per tensor": partial(baselines.per_tensor_write, held),
-        "raw": partial(baselines.raw_write, held),
+def tuned_dcp_options(folder: Path) -> dict[str, object]:
+    """What DCP's documentation offers for speed: several writing threads, and a plan that is kept."""
+    return {
+        "storage_writer": dcp.FileSystemWriter(folder, thread_count=min(os.cpu_count() or 1, 8)),
+        "planner": dcp.DefaultSavePlanner(enable_plan_caching=True),
     }
+
+
+def saves(title: str, model: Model, root: Path, repeats: int, device: str = "cpu") -> Case:
+    """Leaves each contender's last save in `root`, where the loads check it."""
+    shards = RankShards(model, device=device)
+    writers: dict[str, Action] = {
+        "shardfmt": lambda folder: sf.save(shards.state, folder),
+        "DCP": lambda folder: dcp.save(shards.state, checkpoint_id=folder),
+        "DCP, tuned": lambda folder: dcp.save(shards.state, **tuned_dcp_options(folder)),
+        "per tensor": partial(baselines.per_tensor_write, shards),
+    }
+    for name, peer in peers.installed().items():
+        if name in peers.READ_ONLY:
+            peer.save(shards, root / name)
+        else:
+            writers[name] = partial(peer.save, shards)
+    writers["raw"] = partial(baselines.raw_write, shards)
     contenders = {
         name: Contender(partial(write, root / name), before=partial(remove, root / name))
         for name, write in writers.items()
     }
     samples = alternate(contenders, repeats)
-    return Case(
-        title, {name: [each._replace(read=None) for each in found] for name, found in samples.items()}
-    )
+    return Case(title, {name: without_bytes_read(found) for name, found in samples.items()})
 
 
-def loads(title: str, model: Model, root: Path, repeats: int, cold: bool = False) -> Case:
-    held = Held(model)
-    readers = {
-        "shardfmt": lambda folder: sf.load(held.state, folder),
-        "DCP": lambda folder: dcp.load(held.state, checkpoint_id=folder),
-        "per tensor": partial(baselines.per_tensor_read, held, saved_tp=SAVED_TP),
-        **({"raw": partial(baselines.raw_read, held)} if held.tp == SAVED_TP else {}),
+def loads(
+    title: str, model: Model, root: Path, repeats: int, saved_tp: int, cold: bool = False, device: str = "cpu"
+) -> Case:
+    shards = RankShards(model, device=device)
+    readers: dict[str, Action] = {
+        "shardfmt": lambda folder: sf.load(shards.state, folder),
+        "DCP": lambda folder: dcp.load(shards.state, checkpoint_id=folder),
+        "per tensor": partial(baselines.per_tensor_read, shards, saved_tp=saved_tp),
     }
+    if shards.tp == saved_tp:
+        readers |= {name: partial(peer.load, shards) for name, peer in peers.installed().items()}
+        readers["raw"] = partial(baselines.raw_read, shards)
 
     def prepare(folder: Path) -> None:
-        held.clear()
+        shards.clear()
         if cold:
             baselines.evict(folder)
 
     contenders = {
-        name: Contender(partial(read, root / name), partial(prepare, root / name), held.check)
+        name: Contender(partial(read, root / name), partial(prepare, root / name), shards.check)
         for name, read in readers.items()
     }
     samples = alternate(contenders, repeats)
-    samples["per tensor"] = [
-        each._replace(read=None) for each in samples["per tensor"]
-    ]  # mmap goes uncounted
+    for name in samples.keys() - {"shardfmt", "DCP", "raw"}:  # the kernel does not count reads through mmap
+        samples[name] = without_bytes_read(samples[name])
     return Case(title, samples)
 
 
 def save_whole(model: Model, path: str) -> None:
-    sf.save(Held(model).state, path)
+    sf.save(RankShards(model).state, path)
 
 
 def read_once(title: str, model: Model, path: str, tp: int, repeats: int) -> Case:
-    held = Held(model, tp)
+    shards = RankShards(model, tp)
 
     def load(shared: bool) -> int:
-        return sf.load(held.state, path, read_once=shared).bytes_read
+        return sf.load(shards.state, path, read_once=shared).bytes_read
 
     contenders = {
-        "shardfmt": Contender(partial(load, True), held.clear, held.check),
-        "each rank reads": Contender(partial(load, False), held.clear, held.check),
+        "shardfmt": Contender(partial(load, True), shards.clear, shards.check),
+        "each rank reads": Contender(partial(load, False), shards.clear, shards.check),
     }
     return Case(title, alternate(contenders, repeats))

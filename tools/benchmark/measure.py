@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import mmap
 import multiprocessing
 import os
 import re
@@ -9,14 +10,17 @@ import socket
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy
 import torch
 import torch.distributed as dist
 
 TOUCHED_BYTES = 2 << 30  # twice the model
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's options for `mallopt`
+
+_keeps_memory = False
 
 
 class Sample(NamedTuple):
@@ -47,7 +51,39 @@ class Contender(NamedTuple):
 
 
 def _kernel(file: str, field: str) -> int:
-    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self", file).read_text())[0])
+    """One of the kernel's counts for this process, or 0 where a sandbox does not keep it."""
+    path = Path("/proc/self", file)
+    found = re.search(rf"{field}:\s+(\d+)", path.read_text()) if path.exists() else None
+    return int(found[1]) if found else 0
+
+
+def resident_bytes() -> int:
+    return 1024 * _kernel("status", "VmRSS")
+
+
+def without_bytes_read(samples: list[Sample]) -> list[Sample]:
+    return [sample._replace(read=None) for sample in samples]
+
+
+def with_kept_memory(function: Callable[..., Case], *arguments: Any) -> Case:
+    """Run a case with an allocator that keeps what is freed, for the rest of this process.
+
+    DCP reads into fresh buffers. By default each of their pages faults, which takes half of its time.
+    """
+    global _keeps_memory
+    _keeps_memory = True
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    case = function(*arguments)
+    # What was kept hides each contender's own need for memory.
+    samples = {name: [each._replace(memory=None) for each in found] for name, found in case.samples.items()}
+    return case._replace(samples=samples)
+
+
+def _wait_for_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.current_stream().synchronize()
 
 
 def touch_free_memory(nbytes: int) -> None:
@@ -55,19 +91,27 @@ def touch_free_memory(nbytes: int) -> None:
 
     Left alone, that strikes a contender at random. Touched just before, they are there for each.
     """
-    numpy.ones(nbytes, "u1")
+    with mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE) as memory:  # not malloc, which may keep it
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(nbytes // mmap.PAGESIZE)
 
 
 def _sample(contender: Contender) -> Sample:
     contender.before()
-    touch_free_memory(TOUCHED_BYTES // dist.get_world_size())
+    if not torch.cuda.is_initialized():
+        touch_free_memory(TOUCHED_BYTES // dist.get_world_size())
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # or memory that an earlier run freed would hide this one's
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    if not _keeps_memory:
+        ctypes.CDLL(None).malloc_trim(0)  # or memory that an earlier run freed would hide this one's
+    with suppress(OSError):  # some sandboxes lack it, and then the memory is too high
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     resident, read = _kernel("status", "VmRSS"), _kernel("io", "rchar")
+    _wait_for_gpu()
     dist.barrier()
     started = time.perf_counter()
     counted = contender.run()
+    _wait_for_gpu()
     seconds = time.perf_counter() - started
     read = counted if type(counted) is int else _kernel("io", "rchar") - read
     own = (seconds, 1024 * (_kernel("status", "VmHWM") - resident), read)

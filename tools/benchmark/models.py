@@ -1,6 +1,7 @@
 """The states that are saved: random bits, with the whole tensors kept to check each load against."""
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy
@@ -59,16 +60,16 @@ def random_model(shapes: Shapes) -> Model:
     return {name: Whole(tensor(shape), dim) for name, (shape, dim) in shapes.items()}
 
 
-class Held:
+class RankShards:
     """This rank's shards of a model at some tp, as plain tensors and as DTensors over the same memory."""
 
-    def __init__(self, model: Model, tp: int | None = None) -> None:
+    def __init__(self, model: Model, tp: int | None = None, device: str = "cpu") -> None:
         ranks = dist.get_world_size()
-        self.model, self.tp = model, tp or ranks
+        self.model, self.tp, self.device = model, tp or ranks, device
         self.rank = dist.get_rank() % self.tp
-        mesh = init_device_mesh("cpu", (ranks // self.tp, self.tp), mesh_dim_names=("dp", "tp"))["tp"]
+        mesh = init_device_mesh(device, (ranks // self.tp, self.tp), mesh_dim_names=("dp", "tp"))["tp"]
         self.locals = {
-            name: whole.shard(self.tp, self.rank).clone(memory_format=torch.contiguous_format)
+            name: whole.shard(self.tp, self.rank).to(device, copy=True, memory_format=torch.contiguous_format)
             for name, whole in model.items()
         }
         placed = {
@@ -78,13 +79,18 @@ class Held:
             "model": {name: DTensor.from_local(self.locals[name], mesh, placed[name]) for name in model}
         }
 
+    @cached_property
+    def pinned(self) -> torch.Tensor:
+        """Host memory that the largest shard fits, for the raw copies from and to a GPU."""
+        nbytes = max(tensor.nbytes for tensor in self.locals.values())
+        return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+
     def clear(self) -> None:
         for tensor in self.locals.values():
             tensor.zero_()
 
     def check(self) -> None:
         for name, whole in self.model.items():
-            if not torch.equal(
-                self.locals[name].view(torch.int16), whole.shard(self.tp, self.rank).view(torch.int16)
-            ):
+            expected = whole.shard(self.tp, self.rank).view(torch.int16)
+            if not torch.equal(self.locals[name].cpu().view(torch.int16), expected):
                 raise SystemExit(f"{name} was loaded wrongly")

@@ -17,7 +17,11 @@ def _time(seconds: float) -> str:
 
 def _peak(samples: Sequence[Sample], field: str, unit: int, name: str) -> str:
     values = [getattr(sample, field) for sample in samples]
-    return "" if None in values else f"{max(values) / unit:,.{int(max(values) < 10 * unit)}f} {name}"
+    if None in values:
+        return ""
+    peak = max(values) / unit
+    decimals = 1 if peak < 10 else 0
+    return f"{peak:,.{decimals}f} {name}"
 
 
 def rows(case: Case) -> str:
@@ -38,13 +42,17 @@ def rows(case: Case) -> str:
     return "\n".join(lines)
 
 
+def _best_dcp(case: Case) -> float:
+    return min(case.median(name) for name in case.samples if name.startswith("DCP"))
+
+
 def chart(cases: Sequence[Case], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    compared = [case for case in reversed(cases) if "DCP" in case.samples]
+    compared = [case for case in reversed(cases) if "DCP" in case.samples and "allocator" not in case.title]
     figure = Figure(figsize=(8, 0.36 * len(compared) + 0.9), layout="constrained")
     axes = figure.subplots()
-    ratios = [case.median("DCP") / case.median("shardfmt") for case in compared]
+    ratios = [_best_dcp(case) / case.median("shardfmt") for case in compared]
     bars = axes.barh(
         [case.title for case in compared], [ratio - 1 for ratio in ratios], 0.65, left=1, color="#2b6cb0"
     )
@@ -54,7 +62,7 @@ def chart(cases: Sequence[Case], path: Path) -> None:
     axes.set(
         xscale="log",
         xlim=(min(0.9, 0.8 * min(ratios)), 1.5 * max(ratios)),
-        xlabel="speed over DCP, with checksums on",
+        xlabel="speed over DCP at its best, with checksums on",
     )
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.minorticks_off()

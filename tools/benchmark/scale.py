@@ -13,13 +13,20 @@ from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 import shardfmt as sf
-from shardfmt.engine.board import pack, unpack
-from shardfmt.engine.coordinator import Outcome
-from shardfmt.engine.meter import Meter
-from shardfmt.engine.offers import Offer, Schema, TensorOffer, ValueOffer, encode_offer
-from shardfmt.engine.saving import Destination, PlanCache, Save
-from shardfmt.engine.team import Seat, Team
-from shardfmt.format.catalogue import Catalogue
+from shardfmt.distributed.messages import Round, compress, decode, decompress, encode
+from shardfmt.distributed.team import RankContext, Team
+from shardfmt.engine.progress import Meter
+from shardfmt.engine.write.global_plan import Assignment, WriteResult
+from shardfmt.engine.write.local_plan import (
+    EncodedLocalPlan,
+    LocalPlan,
+    Schema,
+    TensorSpec,
+    ValueSpec,
+    encode_local_plan,
+)
+from shardfmt.engine.write.protocol import COMMIT, PLAN, Destination, PlanCache, PlanRequest, Save
+from shardfmt.format.catalogue import Catalogue, FileRecord
 from shardfmt.format.manifest import decode_manifest
 from shardfmt.layout import Hint
 from shardfmt.storage import open_store
@@ -59,64 +66,72 @@ def _tensors(stage: int) -> list[tuple[str, str, Any]]:
     return found
 
 
-def _offers(mesh: sf.Mesh) -> list[Offer]:
-    offers, axes = [], tuple(mesh.sizes.items())
+def _local_plans(mesh: sf.Mesh) -> list[LocalPlan]:
+    local_plans, axes = [], tuple(mesh.sizes.items())
     for stage in range(STAGES):
         tensors = _tensors(stage)
         forms = list(dict.fromkeys(form for *_, form in tensors))
         schema = Schema(
-            tuple(TensorOffer(name, dtype, forms.index(form)) for name, dtype, form in tensors),
+            tuple(TensorSpec(name, dtype, forms.index(form)) for name, dtype, form in tensors),
             tuple(Hint(axes, rules) if rules else None for _, rules in forms),
-            (ValueOffer("step", "inline"), ValueOffer("rng", "per_rank")),
+            (ValueSpec("step", "inline"), ValueSpec("rng", "per_rank")),
         )
         for rank in range(stage * mesh.size // STAGES, (stage + 1) * mesh.size // STAGES):
             layouts = tuple(mesh.layout(shape, *rules, rank=rank) for shape, rules in forms)
-            offers.append(Offer(schema, layouts, axes, rank))
-    return offers
+            local_plans.append(LocalPlan(schema, layouts, axes, rank))
+    return local_plans
 
 
 class _Simulation:
     """Plays the other ranks' messages to rank 0, and counts its time and all bytes both ways."""
 
-    def __init__(self, offers: list[Offer]) -> None:
-        self._offers = [pack([encode_offer(offer), 0, ["0" * 16] * 2]) for offer in offers]
-        self._cache, self._assignments, self.manifest = PlanCache(), [], b""
+    def __init__(self, local_plans: list[LocalPlan]) -> None:
+        self._first_requests = [_plan_request(encode_local_plan(plan)) for plan in local_plans]
+        self._save = self._new_save()
+        self._assignments: list[Assignment] = []
+        self.manifest = b""
+
+    def _new_save(self) -> Save:
+        destination = Destination(open_store("memory://simulation"))
+        save = Save(Team(RankContext(), "save"), destination, PlanCache(), Meter())
+        save.begin(b"", lambda _: b"")
+        return save
 
     def _round(
-        self, messages: list[bytes], answer: Callable[[list[Any]], list[Any]]
-    ) -> tuple[Sample, list[bytes]]:
+        self, round: Round[Any, Any], messages: list[bytes], answer: Callable[[list[Any]], list[Any]]
+    ) -> tuple[Sample, list[Any]]:
         started = time.perf_counter()
-        replies = [pack(reply) for reply in answer([unpack(message) for message in messages])]
-        return Sample(time.perf_counter() - started, None, sum(map(len, messages + replies[1:]))), replies
+        replies = answer([decode(decompress(message), round.message) for message in messages])
+        sent = [compress(encode(reply)) for reply in replies[1:]]
+        return Sample(time.perf_counter() - started, None, sum(map(len, messages + sent))), replies
 
     def save(self, first: bool) -> Sample:
+        requests = [_plan_request(None)] * len(self._first_requests)
         if first:
-            self._cache = PlanCache()
-        save = Save(
-            Team(Seat(), "save"), Destination(open_store("memory://simulation")), self._cache, Meter()
-        )
-        save.begin(None, lambda _: None)
-        unchanged = [pack([None, 0, ["0" * 16] * 2])] * len(self._offers)
-        plan, replies = self._round(self._offers if first else unchanged, save._assign)
-        replies = [unpack(reply) for reply in replies]
+            self._save, requests = self._new_save(), self._first_requests
+        plan, replies = self._round(PLAN, requests, self._save.answer_plans)
         if first:
-            self._assignments = [assignment for _, assignment, _ in replies]
-        outcomes = [
-            pack(_outcome(rank, self._assignments[rank], to_send))
-            for rank, (*_, to_send) in enumerate(replies)
+            self._assignments = [reply.assignment for reply in replies]
+        results = [
+            compress(encode(_result(rank, self._assignments[rank], reply.values_to_send)))
+            for rank, reply in enumerate(replies)
         ]
-        commit, replies = self._round(outcomes, save._conclude)
-        self.manifest = unpack(replies[0])[1].encode()
+        commit, replies = self._round(COMMIT, results, self._save.answer_results)
+        self.manifest = replies[0].manifest.text.encode()
         return Sample(plan.seconds + commit.seconds, None, (plan.read or 0) + (commit.read or 0))
 
 
-def _outcome(rank: int, assignment: list[Any], to_send: list[int]) -> Outcome:
-    files, checks, _ = assignment
-    return Outcome(
-        [[820_000_000, 40_000, _hash(rank, i), 25_000, _hash(i, rank), rank] for i in range(len(files))],
-        ["".join(_hash(index, 1) for index in tensors) for tensors, _ in checks],
-        [(index, 1000) for index in to_send],
-    )
+def _plan_request(local_plan: EncodedLocalPlan | None) -> bytes:
+    return compress(encode(PlanRequest(local_plan, 0, ["0" * 16] * 2, [4, 5000])))
+
+
+def _result(rank: int, assignment: Assignment, values_to_send: list[int]) -> WriteResult:
+    records = [
+        FileRecord(820_000_000, 40_000, _hash(rank, index), 25_000, _hash(index, rank), rank)
+        for index in range(len(assignment.files))
+    ]
+    digests = ["".join(_hash(index, 1) for index in check.tensors) for check in assignment.checks]
+    return WriteResult(records, digests, dict.fromkeys(values_to_send, 1000))
 
 
 def _hash(*numbers: int) -> str:
@@ -124,7 +139,7 @@ def _hash(*numbers: int) -> str:
 
 
 def planning(ranks: int, repeats: int) -> Case:
-    simulation = _Simulation(_offers(sf.Mesh(pp=STAGES, dp=ranks // STAGES // TP, tp=TP)))
+    simulation = _Simulation(_local_plans(sf.Mesh(pp=STAGES, dp=ranks // STAGES // TP, tp=TP)))
     simulation.save(first=True)
     samples = alternate({"first save": True, "repeated save": False}, repeats, simulation.save)
     note = f"rank 0's time, and all bytes exchanged; manifest of {len(simulation.manifest) / 1e6:.2f} MB"
@@ -151,7 +166,7 @@ def _dcp_metadata(catalogue: Catalogue) -> bytes:
 
 def opening(title: str, repeats: int) -> Case:
     mesh = sf.Mesh(pp=STAGES, dp=16, tp=TP)
-    simulation = _Simulation(_offers(mesh))
+    simulation = _Simulation(_local_plans(mesh))
     simulation.save(first=True)
     rank, catalogue = 3 * mesh.size // STAGES + 21, decode_manifest(simulation.manifest)
     wanted = {name: mesh.layout(shape, *rules, rank=rank) for name, _, (shape, rules) in _tensors(3)}

@@ -11,17 +11,27 @@ from shardfmt.format.catalogue import PerRankValue
 from shardfmt.format.dtypes import dtype_named
 from shardfmt.format.names import split_name
 from shardfmt.interop.detect import open_source
+from tools.conformance import run_adapter
 from tools.conformance.corpus import Json
 from tools.conformance.descriptions import build, build_tensor, describe, describe_tensor
 
-_OUTCOMES = {sf.DamagedError: "damaged", sf.TooNewError: "too_new", sf.MismatchError: "incomplete"}
+_OUTCOMES = {
+    sf.DamagedError: "damaged",
+    sf.TooNewError: "too_new",
+    sf.MismatchError: "incomplete",
+    sf.NotFoundError: "not_found",
+    sf.StorageError: "unreachable",
+    sf.ExistsError: "refused",
+}
 
 
 def roles() -> list[str]:
-    return ["reader", "resharder", "writer"]
+    of_runs = ["run-reader", "run-pruner", "run-writer", "run-nodes"]
+    return ["reader", "resharder", "writer", "tensor-reader", *of_runs]
 
 
 def read(path: str) -> Json:
+    """Verify a checkpoint, and give its content."""
     sf.verify(path)
     checkpoint = sf.open(path)
     catalogue = open_source(path).catalogue  # for what only `load` needs, and so is not public
@@ -42,6 +52,12 @@ def read(path: str) -> Json:
         "omitted": catalogue.omitted,
         "mesh": list(metadata.mesh.items()),
     }
+
+
+def tensors(path: str, names: list[str] | None = None) -> Json:
+    checkpoint = sf.open(path)
+    stored = names or [name for name in checkpoint.tensors if name not in checkpoint.aliases]
+    return {"tensors": [_tensor(checkpoint, name) for name in stored], "aliases": dict(checkpoint.aliases)}
 
 
 def _tensor(checkpoint: sf.Checkpoint, name: str) -> Json:
@@ -78,6 +94,7 @@ def reshard(path: str, destination: str, sizes: dict[str, int]) -> None:
 
 
 def write(destination: str, content: Json) -> None:
+    """Build the state that `content` describes, and save it."""
     leaves = {tensor["name"]: build_tensor(tensor) for tensor in content["tensors"]}
     leaves |= {alias: leaves[target] for alias, target in content["aliases"].items()}
     leaves |= {name: build(value) for name, value in content["values"].items()}
@@ -98,14 +115,20 @@ def _tree(leaves: dict[tuple[str, ...], object], here: tuple[str, ...], containe
     kind = next((kind for name, kind in containers.items() if tuple(split_name(name)) == here), None)
     if kind == "int_keys":
         return {int(key): item for key, item in items.items()}
-    return (
-        {"list": list, "tuple": tuple}[kind](items[key] for key in sorted(keys, key=int)) if kind else items
-    )
+    if kind is None:
+        return items
+    in_order = [items[key] for key in sorted(keys, key=int)]
+    return in_order if kind == "list" else tuple(in_order)
 
 
 def answer(request: Json) -> Json:
-    operations = {operation.__name__: operation for operation in (roles, read, shard, reshard, write)}
+    operations = {
+        operation.__name__: operation for operation in (roles, read, tensors, shard, reshard, write)
+    }
+    operations |= run_adapter.OPERATIONS
     try:
+        if "paths" in request:
+            return {"ok": run_adapter.on_nodes(operations[request.pop("op")], **request)}
         return {"ok": operations[request.pop("op")](**request)}
     except sf.CheckpointError as error:
         return {"error": _OUTCOMES.get(type(error), "other"), "message": str(error)}

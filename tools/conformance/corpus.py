@@ -8,26 +8,28 @@ from typing import Any
 
 SPEC = Path(__file__).resolve().parents[2] / "spec"
 CORPUS = SPEC / "corpus"
+CORPUS_1_1 = SPEC / "corpus-1.1"
+RUN_CORPUS = SPEC / "corpus-runs"
 PACKED = ".xz"
 
 Json = Any
 Files = dict[str, bytes]  # by their paths
 
 
-def cases() -> list[Json]:
-    return json.loads((CORPUS / "cases.json").read_bytes())
+def cases(corpus: Path = CORPUS) -> list[Json]:
+    return json.loads((corpus / "cases.json").read_bytes())
 
 
-def _stored(folder: Path) -> Files:
+def stored_files(folder: Path) -> Files:
     paths = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     return {path: (folder / path).read_bytes() for path in paths}
 
 
-def files_of(name: str) -> Files:
+def files_of(name: str, corpus: Path = CORPUS) -> Files:
     """The files of a case, unpacked, by their paths."""
     return {
         path.removesuffix(PACKED): lzma.decompress(data) if path.endswith(PACKED) else data
-        for path, data in _stored(CORPUS / name).items()
+        for path, data in stored_files(corpus / name).items()
     }
 
 
@@ -38,7 +40,7 @@ def write_files(files: Files, folder: Path) -> Path:
     return folder
 
 
-def digest() -> str:
+def digest(corpus: Path = CORPUS) -> str:
     """The SHA-256 of a listing, as `sha256sum` prints it, of all files in the order of their paths."""
-    lines = [f"{hashlib.sha256(data).hexdigest()}  {path}\n" for path, data in _stored(CORPUS).items()]
+    lines = [f"{hashlib.sha256(data).hexdigest()}  {path}\n" for path, data in stored_files(corpus).items()]
     return hashlib.sha256("".join(lines).encode()).hexdigest()

@@ -27,13 +27,13 @@ def describe_tensor(tensor: torch.Tensor) -> Json:
 
 def build_tensor(record: Json) -> torch.Tensor:
     dtype, data = dtype_named(record["dtype"]).to_torch(), bytearray.fromhex(record["data"])
-    flat = (
-        torch.frombuffer(data, dtype=torch.uint8).clone().view(dtype) if data else torch.empty(0, dtype=dtype)
-    )
-    return flat.view(record["shape"])
+    if not data:  # torch makes no tensor over an empty buffer
+        return torch.empty(record["shape"], dtype=dtype)
+    return torch.frombuffer(data, dtype=torch.uint8).clone().view(dtype).view(record["shape"])
 
 
 def describe(value: Any) -> Json:
+    """The `[kind, body]` of a value."""
     kind = _KINDS.get(type(value))
     if kind in _SEQUENCES:
         return [kind, list(map(describe, value))]
@@ -74,6 +74,7 @@ def describe(value: Any) -> Json:
 
 
 def build(description: Json) -> Any:
+    """The value that a `[kind, body]` describes."""
     kind, body = description
     if kind in _SEQUENCES:
         return _SEQUENCES[kind](map(build, body))

@@ -27,6 +27,7 @@ class Session:
         self._stop()
 
     def ask(self, request: Json) -> Json:
+        """The answer to a request. Without a well-formed one, the process is stopped and the case fails."""
         line = self._exchange(json.dumps(request).encode() + b"\n")
         try:
             answer = json.loads(line)
@@ -38,6 +39,7 @@ class Session:
         return answer
 
     def _exchange(self, line: bytes) -> bytes:
+        """Write a line and read one, on a thread, since either may block. Returns nothing after a timeout."""
         if self._process is None:
             try:
                 self._process = subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -45,29 +47,29 @@ class Session:
                 raise Failure(f"{self._command[0]} cannot be started: {error}") from None
         process, answers = self._process, []
 
-        def converse() -> None:
+        def write_and_read() -> None:
             with suppress(OSError, ValueError):
                 process.stdin.write(line)
                 process.stdin.flush()
                 answers.append(process.stdout.readline())
 
-        self._talker = threading.Thread(target=converse, daemon=True)
-        self._talker.start()
-        self._talker.join(self._timeout)
+        self._io_thread = threading.Thread(target=write_and_read, daemon=True)
+        self._io_thread.start()
+        self._io_thread.join(self._timeout)
         return answers[0] if answers else b""
 
     def _stop(self) -> None:
         process, self._process = self._process, None
         if process is None:
             return
-        if not self._talker.is_alive():
+        if not self._io_thread.is_alive():
             with suppress(OSError, subprocess.TimeoutExpired):
                 process.stdin.close()
                 process.wait(min(self._timeout, 5))
         process.kill()
         process.wait()
-        self._talker.join(1)
-        if not self._talker.is_alive():  # else a child of the process still holds the pipes open
+        self._io_thread.join(1)
+        if not self._io_thread.is_alive():  # else a child of the process still holds the pipes open
             for pipe in (process.stdin, process.stdout):
                 with suppress(OSError):
                     pipe.close()

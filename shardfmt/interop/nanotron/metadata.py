@@ -2,20 +2,24 @@
 
 import dataclasses
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardfmt.errors import DamagedError, TooNewError
 from shardfmt.format import strict_json
-from shardfmt.format.progress import TrainingMetadata, record_from
-from shardfmt.format.strict_json import Json, brief, count
+from shardfmt.format.strict_json import Json, count, short_repr
+from shardfmt.format.training_metadata import DataStageMetadata, TrainingMetadata, record_from
 from shardfmt.interop.nanotron.paths import Topology
 from shardfmt.layout.mesh import MAX_RANKS
 
 VERSIONS = ("1.2", "1.3", "1.4", "1.5")
 
+_NEWEST = (1, 5)
+_VERSION = re.compile(r"([0-9]{1,8})\.([0-9]{1,8})")
 _TOP_LEVEL = ("version", "tp", "dp", "metas", "custom_metas")
 _TOKENS = "consumed_tokens_per_dataset_folder"
+# The version that each field came with.
 _SINCE = {
     "custom_metas": "1.3",
     "last_stage_idx": "1.3",
@@ -40,7 +44,9 @@ class Dialect:
     """Further fields of its `metas`, which forks add."""
 
 
-class Metadata(NamedTuple):
+class NanotronMetadata(NamedTuple):
+    """The content of the file. It does not record pp."""
+
     dialect: Dialect
     tp: int
     dp: int
@@ -48,7 +54,7 @@ class Metadata(NamedTuple):
     custom: Json
 
 
-def parse_metadata(record: Json) -> Metadata:
+def parse_metadata(record: Json) -> NanotronMetadata:
     version = check_version(strict_json.field(record, "version", str))
     tp, dp = (count(record.get(axis), repr(axis), MAX_RANKS, least=1) for axis in ("tp", "dp"))
     metas, custom = strict_json.field(record, "metas", dict), record.get("custom_metas")
@@ -60,18 +66,24 @@ def parse_metadata(record: Json) -> Metadata:
     )
     if custom is not None:
         strict_json.expect(custom, dict, "'custom_metas'")
-    return Metadata(dialect, tp, dp, progress, custom)
+    return NanotronMetadata(dialect, tp, dp, progress, custom)
 
 
 def check_version(version: str) -> str:
     if version in VERSIONS:
         return version
-    major, _, minor = version.partition(".")
-    if all(part.isascii() and part.isdigit() and len(part) < 9 for part in (major, minor)) and (
-        (int(major), int(minor)) > tuple(map(int, VERSIONS[-1].split(".")))
-    ):
+    numbers = _VERSION.fullmatch(version)
+    if numbers and (int(numbers[1]), int(numbers[2])) > _NEWEST:
         raise TooNewError(f"is of nanotron's version {version}, and the newest one known is {VERSIONS[-1]}")
-    raise DamagedError(f"its version is {brief(version)}, and only {', '.join(VERSIONS)} are read")
+    raise DamagedError(f"its version is {short_repr(version)}, and only {', '.join(VERSIONS)} are read")
+
+
+def starting_progress(model_config: Json) -> TrainingMetadata:
+    """The progress of a run that has not begun, in the form of the releases that have such a config."""
+    if "rope_interleaved" not in model_config:
+        return TrainingMetadata()
+    first_stage = DataStageMetadata("stable", start_training_step=1, consumed_train_samples=0)
+    return TrainingMetadata(last_stage_idx=0, data_stages=[first_stage])
 
 
 def likely_version(progress: TrainingMetadata, model_config: Json) -> str:
@@ -85,19 +97,27 @@ def likely_version(progress: TrainingMetadata, model_config: Json) -> str:
 
 
 def encode_metadata(dialect: Dialect, sizes: Topology, progress: TrainingMetadata, custom: Json) -> bytes:
-    def of_version(record: dict[str, Json]) -> dict[str, Json]:
-        """Fields of later versions are left out, unless that would lose something."""
-        return {
-            k: v for k, v in record.items() if _SINCE.get(k, "") <= dialect.version or v not in (None, {})
-        }
-
-    metas = of_version(dataclasses.asdict(progress))
+    """The file as the nanotron of `dialect` writes it."""
+    version = dialect.version
+    metas = _fields_of_version(dataclasses.asdict(progress), version)
     if metas.get("data_stages"):
-        metas["data_stages"] = [of_version(stage) for stage in metas["data_stages"]]
-    record = {
-        **({"cp": 1} if dialect.version >= _SINCE["cp"] else {}),
-        **dialect.top_level,
-        **of_version({"version": dialect.version, "tp": sizes.tp, "dp": sizes.dp, "custom_metas": custom}),
-        "metas": {**dialect.metas, **metas},
-    }
+        metas["data_stages"] = [_fields_of_version(stage, version) for stage in metas["data_stages"]]
+
+    record: dict[str, Json] = {}
+    if version >= _SINCE["cp"]:
+        record["cp"] = 1
+    record |= dialect.top_level
+    record |= _fields_of_version(
+        {"version": version, "tp": sizes.tp, "dp": sizes.dp, "custom_metas": custom}, version
+    )
+    record["metas"] = dialect.metas | metas
     return json.dumps(record, indent=2, sort_keys=True).encode()
+
+
+def _fields_of_version(record: dict[str, Json], version: str) -> dict[str, Json]:
+    """`record` without the fields of later versions, unless that would lose something."""
+    return {
+        key: value
+        for key, value in record.items()
+        if _SINCE.get(key, "") <= version or value not in (None, {})
+    }

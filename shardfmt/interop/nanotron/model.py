@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from shardfmt.format.groups import PerGroup
 from shardfmt.format.limits import MAX_PIECES
+from shardfmt.format.param_groups import PerGroup
 from shardfmt.format.strict_json import Json, count, expect
 from shardfmt.layout import Shape, Split
 
@@ -17,9 +17,14 @@ HEAD = "model.lm_head.pp_block.weight"
 VOCABULARY = (EMBEDDING, HEAD)
 
 _LAYER = re.compile(r"model\.decoder\.([0-9]{1,7})\.pp_block\.(.+)")
-_BY_HEAD = ("attn.qkv_proj.weight", "attn.qkv_proj.bias", "attn.o_proj.weight")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads")  # the second is Starcoder2's
-_NORMS = ("input_layernorm.weight", "post_attention_layernorm.weight")
+
+# The parameters of a layer, by their names within it.
+_INPUT_NORM = "input_layernorm.weight"
+_MLP_NORM = "post_attention_layernorm.weight"
+_QKV = "attn.qkv_proj.weight"
+_OUTPUT = "attn.o_proj.weight"
+_ATTENTION = (_QKV, "attn.qkv_proj.bias", _OUTPUT)
 _DENSE = ("mlp.gate_up_proj.weight", "mlp.down_proj.weight")
 _EXPERTS = (
     "mlp.router.weight",
@@ -30,13 +35,18 @@ _EXPERTS = (
     "mlp.experts.merged_down_proj",
 )
 _LAYER_ORDER = {
-    "is_llama_config": (_NORMS[0], *_BY_HEAD, _NORMS[1], *_DENSE),
-    "is_qwen2_config": (*_NORMS, *_BY_HEAD, *_DENSE, *_EXPERTS),
+    "is_llama_config": (_INPUT_NORM, *_ATTENTION, _MLP_NORM, *_DENSE),
+    "is_qwen2_config": (_INPUT_NORM, _MLP_NORM, *_ATTENTION, *_DENSE, *_EXPERTS),
 }
 
 
 class Model:
-    """A `model_config.json`. Of a family other than Llama and Qwen2, only the heads and the tie are known."""
+    """What a `model_config.json` says of the parameters.
+
+    Attributes:
+        known: Whether it is nanotron's Llama or Qwen2. Of another model, only the heads and the tie are
+            used, and a size that it does not state is 0.
+    """
 
     def __init__(self, config: Json) -> None:
         self.config: dict[str, Json] = expect(config, dict, "a model's config")
@@ -51,24 +61,26 @@ class Model:
         self.kv_heads = self._size(stated) if stated else self.heads
 
     def _size(self, key: str) -> int:
-        if not self.known and type(self.config.get(key)) is not int:
-            return 0
-        return count(self.config.get(key), repr(key), MAX_PIECES, least=int(self.known))
+        stated = self.config.get(key)
+        if self.known:
+            return count(stated, repr(key), MAX_PIECES, least=1)
+        return count(stated, repr(key), MAX_PIECES) if type(stated) is int else 0
 
     def refined(self, parameter: str, shape: Shape, rule: Split) -> Split:
         """`rule` with what slice pairs do not show: heads stay whole, and the vocabulary may be padded."""
         if parameter in VOCABULARY:
             return dataclasses.replace(rule, pad_to=1)
-        if not (self.heads and parameter.endswith(_BY_HEAD)):
+        if not (self.heads and parameter.endswith(_ATTENTION)):
             return rule
         chunks = rule.chunks or (shape[rule.dim],)
-        size = chunks[0] // self.heads
-        fits = size and not any(chunk % size for chunk in chunks)
-        return dataclasses.replace(rule, unit=size) if fits else rule
+        head_size = chunks[0] // self.heads
+        if head_size and all(chunk % head_size == 0 for chunk in chunks):
+            return dataclasses.replace(rule, unit=head_size)
+        return rule
 
     def is_sharded(self, parameter: str) -> bool:
         """Whether nanotron is known to split `parameter` over tp."""
-        return self.known and parameter.endswith((*VOCABULARY, *_BY_HEAD, *_DENSE))
+        return self.known and parameter.endswith((*VOCABULARY, *_ATTENTION, *_DENSE))
 
     def block(self, parameter: str) -> int | None:
         """The index of its pipeline block: the embedding, each layer, the final norm, the head."""
@@ -83,8 +95,11 @@ class Model:
         places = {name: place for place, name in enumerate(self._layer_order)}
 
         def key(parameter: str) -> tuple[int, int]:
-            block, inner = self.block(parameter), parameter.partition(".pp_block.")[2]
-            return self.layers + 3 if block is None else block, places.get(inner, len(places))
+            block = self.block(parameter)
+            if block is None:
+                block = self.layers + 3  # after the head
+            inner = parameter.partition(".pp_block.")[2]
+            return block, places.get(inner, len(places))
 
         return sorted(parameters, key=key)
 
@@ -95,29 +110,33 @@ class Model:
     def _required(self) -> Iterator[str]:
         if not self.known:
             return
-        yield from (EMBEDDING, FINAL_NORM) if self.tied else (EMBEDDING, FINAL_NORM, HEAD)
+        yield from (EMBEDDING, FINAL_NORM)
+        if not self.tied:
+            yield HEAD
         dense = () if self.config.get("moe_config") else _DENSE
         for layer in range(self.layers):
-            for inner in (*_NORMS, _BY_HEAD[0], _BY_HEAD[2], *dense):
+            for inner in (_INPUT_NORM, _MLP_NORM, _QKV, _OUTPUT, *dense):
                 yield f"model.decoder.{layer}.pp_block.{inner}"
 
     def block_stages(self, pp: int, vocabulary: int) -> list[int]:
         """The stage of each block. A block joins a stage first, and only then may the stage be full."""
         attention = 4 * self.heads * (self.hidden // self.heads) * self.hidden
         layer = attention + 3 * self.intermediate * self.hidden
-        costs = list(itertools.accumulate([0, *[layer] * self.layers, 0, vocabulary * self.hidden]))
+        costs = [0, *[layer] * self.layers, 0, vocabulary * self.hidden]
+        total = sum(costs)
         stages, stage = [], 0
-        for cost in costs:
+        for cost_so_far in itertools.accumulate(costs):
             stages.append(stage)
-            stage += cost > costs[-1] * ((stage + 1) / pp)  # in floating point, as nanotron has it
+            if cost_so_far > total * ((stage + 1) / pp):  # in floating point, as nanotron has it
+                stage += 1
         return stages
 
-    def stage_parameters(self, homes: Mapping[str, int], pp: int) -> list[list[str]]:
+    def stage_parameters(self, stage_of: Mapping[str, int], pp: int) -> list[list[str]]:
         """What each stage's optimizer holds. A tied head goes by the embedding's name, in its own place."""
         stages: list[list[str]] = [[] for _ in range(pp)]
-        for parameter, stage in homes.items():
+        for parameter, stage in stage_of.items():
             stages[stage].append(parameter)
-        if self.tied and homes.get(EMBEDDING, pp - 1) != pp - 1:
+        if self.tied and stage_of.get(EMBEDDING, pp - 1) != pp - 1:
             stages[-1].append(EMBEDDING)
         return stages
 
@@ -130,10 +149,14 @@ def row_biases(rules: Mapping[str, Split | None]) -> set[str]:
 
 
 def groups_of(merged: PerGroup, parameters: Iterable[str]) -> PerGroup:
-    """The groups of a rank that has `parameters`. Those of a single parameter come and go with it."""
+    """The groups of a rank that has `parameters`.
+
+    Where each parameter has a group of its own, the rank has only those. Otherwise it has every group, even
+    one that is left empty.
+    """
     values: dict[str, Any] = merged.by_parameter()
-    held = [name for name in parameters if name in values]
+    present = [name for name in parameters if name in values]
     if all(len(names) <= 1 for _, names in merged.groups):
-        return PerGroup([(values[name], [name]) for name in held])
+        return PerGroup([(values[name], [name]) for name in present])
     members = [(value, set(names)) for value, names in merged.groups]
-    return PerGroup([(value, [name for name in held if name in names]) for value, names in members])
+    return PerGroup([(value, [name for name in present if name in names]) for value, names in members])

@@ -4,26 +4,30 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from shardfmt.errors import DamagedError, UsageError, some
+from shardfmt.errors import DamagedError, UsageError, list_some
 from shardfmt.format.names import check_path, join_name
 from shardfmt.format.optimizers import GROUPS, STATE
-from shardfmt.format.strict_json import brief
+from shardfmt.format.strict_json import short_repr
 from shardfmt.layout import Axes, Mesh
 from shardfmt.layout.mesh import describe_axes
 from shardfmt.storage import Store
 
 FORMAT = "nanotron"
 
-LATEST = "latest.txt"
 METADATA = "checkpoint_metadata.json"
 MODEL_CONFIG = "model_config.json"
 RUN_CONFIG = "config.yaml"
-MODEL, OPTIMIZER, SCHEDULER_FOLDER, RANDOM = "model", "optimizer", "lr_scheduler", "random"
+MODEL = "model"
+OPTIMIZER = "optimizer"
+SCHEDULER_FOLDER = "lr_scheduler"
+RANDOM = "random"
 OPTIMIZER_CONFIG = f"{OPTIMIZER}/optimizer_config.json"
 SINGLE_SCHEDULER = f"{SCHEDULER_FOLDER}/lr_scheduler.pt"
 WEIGHT_KEY = "data"
 
-GROUPS_VALUE, SCHEDULER_VALUE, PROGRESS_VALUE = f"{OPTIMIZER}/{GROUPS}", "scheduler", "progress"
+GROUPS_VALUE = f"{OPTIMIZER}/{GROUPS}"
+SCHEDULER_VALUE = "scheduler"
+PROGRESS_VALUE = "progress"
 DIALECT_VALUE = "nanotron"
 
 _N = "([0-9]{1,7})"
@@ -42,6 +46,8 @@ _WORD = re.compile(r"\w{1,160}", re.ASCII)  # leaves room for the ranks in a fil
 
 
 class Rank(NamedTuple):
+    """A process's index on each axis."""
+
     pp: int = 0
     dp: int = 0
     tp: int = 0
@@ -49,6 +55,8 @@ class Rank(NamedTuple):
 
 
 class Topology(NamedTuple):
+    """The parallel sizes of a run."""
+
     pp: int
     dp: int
     tp: int
@@ -68,6 +76,7 @@ class Topology(NamedTuple):
         return describe_axes(self.axes)
 
     def number(self, rank: Rank) -> int:
+        """The global rank, counted in row-major order over `axes`."""
         return ((rank.expert * self.pp + rank.pp) * self.dp + rank.dp) * self.tp + rank.tp
 
     def writers(self, *, zero: bool) -> Iterator[Rank]:
@@ -88,6 +97,7 @@ class WeightFile(NamedTuple):
 
 
 def parse_weight_path(path: str) -> WeightFile | None:
+    """What a path below `model/` says, or None if nanotron would not have written it."""
     _, *folders, name = path.split("/")
     match = next(filter(None, (form.fullmatch(name) for form in _WEIGHT_FORMS)), None)
     if match is None or not all(map(_WORD.fullmatch, folders)):
@@ -108,12 +118,14 @@ def weight_path(parameter: str, rank: Rank | None, sizes: Topology) -> str:
     *folders, leaf = parts = parameter.split(".")
     if not all(map(_WORD.fullmatch, parts)):
         raise UsageError(
-            f"nanotron makes a path of each parameter's name, and {brief(parameter)} cannot be one: "
+            f"nanotron makes a path of each parameter's name, and {short_repr(parameter)} cannot be one: "
             "its parts must be short words of ASCII letters, digits and _"
         )
-    ranks = "" if rank is None else f"_pp-rank-{rank.pp}-of-{sizes.pp}_tp-rank-{rank.tp}-of-{sizes.tp}"
-    if rank is not None and sizes.expert > 1:
-        ranks += f"_exp-rank-{rank.expert}-of-{sizes.expert}"
+    ranks = ""
+    if rank is not None:
+        ranks = f"_pp-rank-{rank.pp}-of-{sizes.pp}_tp-rank-{rank.tp}-of-{sizes.tp}"
+        if sizes.expert > 1:
+            ranks += f"_exp-rank-{rank.expert}-of-{sizes.expert}"
     return check_path("/".join([MODEL, *folders, f"model_{leaf}{ranks}.safetensors"]))
 
 
@@ -145,7 +157,7 @@ def files_in(store: Store, folder: str) -> dict[str, int]:
 
 
 def check_files(store: Store, found: Collection[str], expected: Iterable[str]) -> None:
-    """nanotron keeps no list of its files, so the one that its sizes imply stands in."""
+    """Refuse missing and stray files. nanotron keeps no list, so `expected` follows from its sizes."""
     wanted = dict.fromkeys(expected)
     if missing := [path for path in wanted if path not in found]:
         raise incomplete(store, missing)
@@ -154,14 +166,16 @@ def check_files(store: Store, found: Collection[str], expected: Iterable[str]) -
 
 
 def incomplete(store: Store, missing: Iterable[str]) -> DamagedError:
+    """The error for a folder that lacks some files."""
     return DamagedError(
-        f"{store.url()} is incomplete. It is missing {some(missing, 4)}. "
+        f"{store.url()} is incomplete. It is missing {list_some(missing, 4)}. "
         "Restore that from a copy, or use another checkpoint."
     )
 
 
 def mixed(store: Store, stray: Iterable[str]) -> DamagedError:
+    """The error for a folder with files of another save in it."""
     return DamagedError(
-        f"{store.url()} holds stray files, which do not belong with the others: {some(stray, 4)}. "
+        f"{store.url()} holds stray files, which do not belong with the others: {list_some(stray, 4)}. "
         "If they are left over from another save, move them away."
     )

@@ -5,36 +5,34 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from shardfmt.engine.output import OutputFile, small_file
+from shardfmt.engine.offline.folder import OutputFile, small_file
 from shardfmt.errors import UsageError
 from shardfmt.format.catalogue import TensorInfo
-from shardfmt.format.groups import PerGroup
 from shardfmt.format.optimizers import MASTER
+from shardfmt.format.param_groups import PerGroup
 from shardfmt.format.strict_json import Json
 from shardfmt.interop.nanotron import paths
-from shardfmt.interop.nanotron.contents import Contents
+from shardfmt.interop.nanotron.contents import NanotronContents
 from shardfmt.interop.nanotron.paths import Rank
-from shardfmt.interop.nanotron.target import Target
+from shardfmt.interop.nanotron.target import OutputTopology
 from shardfmt.interop.nanotron.zero import ZERO_TYPE, flat_layout
-from shardfmt.interop.torch_file import StreamedTensor, torch_file_chunks
+from shardfmt.interop.torch_save.write import StreamedTensor, torch_file_chunks
 from shardfmt.layout import Layout
+from shardfmt.layout.layout import whole_layout
 from shardfmt.storage import Buffer
 
 _PER_RANK_SINCE = "1.4"
 
 
-def has_masters(contents: Contents) -> bool:
-    return any(MASTER in entry for entry in contents.state.values())
-
-
-def optimizer_files(contents: Contents, target: Target, window: int) -> Iterator[OutputFile]:
+def optimizer_files(contents: NanotronContents, target: OutputTopology, window: int) -> Iterator[OutputFile]:
+    """Each rank's file and `optimizer_config.json`, or nothing if the source has no optimizer."""
     merged = contents.groups
     if merged is None:
         return
     _check_state(contents)
     sizes = target.sizes
     stages = [target.groups(merged, Rank(pp=stage)) for stage in range(sizes.pp)]
-    loads = [_stage_bytes(contents, target, groups) for groups in stages]
+    file_bytes = [_stage_bytes(contents, target, groups) for groups in stages]
 
     def chunks(rank: Rank, path: str) -> Iterator[Buffer]:
         state = _state_dict(contents, target, target.groups(merged, rank), rank, window)
@@ -42,14 +40,13 @@ def optimizer_files(contents: Contents, target: Target, window: int) -> Iterator
 
     for rank in sizes.writers(zero=target.zero):
         path = paths.rank_path(paths.OPTIMIZER, rank, sizes, zero=target.zero)
-        yield OutputFile(path, loads[rank.pp], partial(chunks, rank, path))
+        yield OutputFile(path, file_bytes[rank.pp], partial(chunks, rank, path))
     yield small_file(paths.OPTIMIZER_CONFIG, json.dumps(_config(contents, target, stages[0])).encode())
 
 
-def _check_state(contents: Contents) -> None:
-    masters = has_masters(contents)
+def _check_state(contents: NanotronContents) -> None:
     for parameter, entry in contents.state.items():
-        if masters and not isinstance(entry.get(MASTER), TensorInfo):
+        if contents.has_masters and not isinstance(entry.get(MASTER), TensorInfo):
             raise UsageError(
                 f"{parameter} has no master weights, and nanotron keeps them for all or for none"
             )
@@ -58,7 +55,7 @@ def _check_state(contents: Contents) -> None:
                 raise UsageError(f"{item.name} does not have its parameter's shape, so it cannot be divided")
 
 
-def _stage_bytes(contents: Contents, target: Target, groups: PerGroup) -> int:
+def _stage_bytes(contents: NanotronContents, target: OutputTopology, groups: PerGroup) -> int:
     """About what one rank's file holds."""
     shards = sum(
         target.shard(name, 0)._numel * item.dtype.itemsize
@@ -69,45 +66,54 @@ def _stage_bytes(contents: Contents, target: Target, groups: PerGroup) -> int:
     return shards // (target.sizes.dp if target.zero else 1)
 
 
-def _layout(target: Target, parameter: str, rank: Rank) -> Layout:
+def _layout(target: OutputTopology, parameter: str, rank: Rank) -> Layout:
+    """The part of a parameter's state that a rank has."""
     shard = target.shard(parameter, rank.tp)
     return flat_layout(shard, target.sizes.dp, rank.dp) if target.zero else shard
 
 
 def _state_dict(
-    contents: Contents, target: Target, groups: PerGroup, rank: Rank, window: int
+    contents: NanotronContents, target: OutputTopology, groups: PerGroup, rank: Rank, window: int
 ) -> dict[str, Any]:
+    """What nanotron's optimizer would have saved on one rank."""
+
     def streamed(key: str, item: Any, layout: Layout) -> Any:
         if not isinstance(item, TensorInfo):
             return item
-        part = layout if item.shape == layout.unsharded_shape and key != "step" else None
-        chunks = partial(contents.source.stream, item, part, window)
-        return StreamedTensor(item.dtype, item.shape if part is None else part.shape, chunks)
+        if key == "step" or item.shape != layout.unsharded_shape:
+            layout = whole_layout(item.shape)
+        return StreamedTensor(item.dtype, layout.shape, partial(contents.source.stream, item, layout, window))
 
-    layouts = {name: _layout(target, name, rank) for name in groups.by_parameter()}
-    # A rank whose range of a parameter is empty leaves the parameter out, but keeps its group.
-    held = {name: layout for name, layout in layouts.items() if layout._numel or not target.zero}
-    indices = {name: index for index, name in enumerate(held)}
-    state = {name: {k: streamed(k, v, held[name]) for k, v in contents.state[name].items()} for name in held}
-    masters = {name: entry.pop(MASTER) for name, entry in state.items() if MASTER in entry}
-    return {
-        "state": {indices[name]: entry for name, entry in state.items() if entry},
-        "param_groups": [
-            {**settings, "params": [indices[name] for name in names if name in held]}
-            for settings, names in groups.groups
-        ],
-        "names": {indices[name]: name for name, entry in state.items() if entry},
-        **({"gradient_accumulator": masters} if has_masters(contents) else {}),
-    }
+    indices: dict[str, int] = {}
+    state, names, masters = {}, {}, {}
+    for parameter in groups.by_parameter():
+        layout = _layout(target, parameter, rank)
+        if target.zero and not layout._numel:
+            continue  # a rank whose range of a parameter is empty leaves it out, but keeps its group
+        index = indices[parameter] = len(indices)
+        entry = {key: streamed(key, item, layout) for key, item in contents.state[parameter].items()}
+        if MASTER in entry:
+            masters[parameter] = entry.pop(MASTER)
+        if entry:
+            state[index] = entry
+            names[index] = parameter
+
+    param_groups = []
+    for settings, parameters in groups.groups:
+        param_groups.append({**settings, "params": [indices[name] for name in parameters if name in indices]})
+    saved: dict[str, Any] = {"state": state, "param_groups": param_groups, "names": names}
+    if contents.has_masters:
+        saved["gradient_accumulator"] = masters
+    return saved
 
 
-def _config(contents: Contents, target: Target, first_stage: PerGroup) -> Json:
-    """Every number in it is a string, and it describes rank 0's parameters alone."""
+def _config(contents: NanotronContents, target: OutputTopology, first_stage: PerGroup) -> Json:
+    """`optimizer_config.json`. Every number in it is a string, and it describes only rank 0's parameters."""
     sizes = target.sizes
     counts = {"tp_size": sizes.tp, "dp_size": sizes.dp, "pp_size": sizes.pp, "expert_parallel_size": 1}
     parallelism = {key: str(size) for key, size in counts.items()}
     if not target.zero:
-        kind = "OptimizerFromGradientAccumulator" if has_masters(contents) else "NamedOptimizer"
+        kind = "OptimizerFromGradientAccumulator" if contents.has_masters else "NamedOptimizer"
         return {"type": kind, "parallelism": parallelism, "configs": {}}
 
     def offsets(name: str) -> dict[str, list[str]]:
@@ -122,20 +128,23 @@ def _config(contents: Contents, target: Target, first_stage: PerGroup) -> Json:
     return {"type": ZERO_TYPE, "parallelism": parallelism, "configs": configs}
 
 
-def scheduler_files(contents: Contents, target: Target) -> Iterator[OutputFile]:
+def scheduler_files(contents: NanotronContents, target: OutputTopology) -> Iterator[OutputFile]:
+    """The scheduler's state: one file for each rank, or in early versions one for all."""
     state, dialect, sizes = contents.scheduler, contents.dialect, target.sizes
     if state is None:
         return
 
     def encode(rank: Rank) -> bytes:
-        lists = {
-            key: target.groups(value, rank) for key, value in state.items() if isinstance(value, PerGroup)
-        }
-        plain = state | {key: [item for item, _ in value.groups] for key, value in lists.items()}
+        plain = dict(state)
+        for key, value in state.items():
+            if isinstance(value, PerGroup):
+                plain[key] = [item for item, _ in target.groups(value, rank).groups]
         return b"".join(map(bytes, torch_file_chunks(plain)[1]))
 
     per_rank = dialect.scheduler_per_rank
-    if not (dialect.version >= _PER_RANK_SINCE if per_rank is None else per_rank):
+    if per_rank is None:
+        per_rank = dialect.version >= _PER_RANK_SINCE
+    if not per_rank:
         yield small_file(paths.SINGLE_SCHEDULER, encode(Rank()))
         return
     for rank in sizes.writers(zero=False):

@@ -111,9 +111,15 @@ class Draft:
         paths: list[str] | None = None,
         hint: Json = None,
         holes: bool = False,
+        array: np.ndarray | None = None,
     ) -> Self:
-        """Add a tensor with a piece for each of `layouts`, each in the file that `paths` gives it."""
-        array = self.arrays[name] = noise(name, dtype, shape)
+        """Add a tensor with a piece for each of `layouts`, each in the file that `paths` gives it.
+
+        Its elements are those of `array`, or else noise.
+        """
+        if array is None:
+            array = noise(name, dtype, shape)
+        self.arrays[name] = array
         if layouts is None:
             layouts = [layout(shape)] if array.size else []
         paths = paths or [FILE] * len(layouts)
@@ -179,10 +185,15 @@ class Draft:
         empty = {"aliases": {}, "containers": {}, "omitted": [], "mesh": []}
         return self.found | {key: self.manifest.get(key, default) for key, default in empty.items()}
 
+    def file_record(self, path: str, record: Json) -> Json:
+        """What the manifest says of a file, given what the file says of itself."""
+        return record
+
     def render(self) -> Files:
         """The bytes of each file, by its path."""
         rendered = {path: file.render(path, self.block) for path, file in self.files.items()}
-        manifest = self.edit_manifest(self.manifest | {"files": [record for record, _ in rendered.values()]})
+        records = [self.file_record(path, record) for path, (record, _) in rendered.items()]
+        manifest = self.edit_manifest(self.manifest | {"files": records})
         files = {path: data for path, (_, data) in rendered.items() if data is not None}
         return files | self.unlisted | {"manifest.json": self.edit_sealed(seal(self.dump(manifest)))}
 
@@ -218,6 +229,11 @@ def put(*path: str | int, value: Json) -> Callable[[Json], Json]:
         return tree
 
     return edit
+
+
+def flip(position: int) -> Callable[[bytes], bytes]:
+    """An edit that changes one bit of a file."""
+    return lambda data: data[:position] + bytes([data[position] ^ 1]) + data[position:][1:]
 
 
 def nested(levels: int, innermost: Json = 0) -> Json:

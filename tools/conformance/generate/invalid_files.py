@@ -1,11 +1,11 @@
 """Data files with one fault each."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from tools.conformance.corpus import Json
 from tools.conformance.generate.arrays import layout
-from tools.conformance.generate.draft import Case, Draft, Fault, compact, invalid, one_tensor, put
+from tools.conformance.generate.draft import Case, Draft, Fault, compact, flip, invalid, one_tensor, put
 
 
 def cases() -> Iterator[Case]:
@@ -32,10 +32,6 @@ def _extra(dtype: str, shape: list[int], data: bytes) -> Draft:
 def _described(*path: str | int, value: Json) -> Draft:
     draft = one_tensor()
     return draft.file_edited(described=put(*path, value=value)(draft.file().described))
-
-
-def _flip(position: int) -> Callable[[bytes], bytes]:
-    return lambda data: data[:position] + bytes([data[position] ^ 1]) + data[position:][1:]
 
 
 def _bytes() -> Iterator[Fault]:
@@ -96,8 +92,8 @@ def _tables() -> Iterator[Fault]:
     )
     yield "FILE-13", "too-many", _edited(edit_table=lambda table: table * 2)
     yield "FILE-13", "too-few", _edited(edit_table=lambda _: b"")
-    yield "FILE-14", "data", _edited(edit_bytes=_flip(-9))
+    yield "FILE-14", "data", _edited(edit_bytes=flip(-9))
     yield "FILE-14", "little-endian", _edited(edit_table=lambda table: table[::-1])
-    yield "FILE-14", "last-block", Draft().tensor("w", "U8", [1025]).file_edited(edit_bytes=_flip(-17))
-    yield "FILE-14", "unlisted-entry", _extra("U8", [1], b"\0").file_edited(edit_bytes=_flip(-17))
-    yield "FILE-14", "attachment", Draft().attachment("a", b"12").file_edited(edit_bytes=_flip(-9))
+    yield "FILE-14", "last-block", Draft().tensor("w", "U8", [1025]).file_edited(edit_bytes=flip(-17))
+    yield "FILE-14", "unlisted-entry", _extra("U8", [1], b"\0").file_edited(edit_bytes=flip(-17))
+    yield "FILE-14", "attachment", Draft().attachment("a", b"12").file_edited(edit_bytes=flip(-9))

@@ -1,0 +1,1 @@
+"""How ranks meet, exchange messages and fail together. It knows nothing of checkpoints."""

@@ -1,0 +1,1 @@
+"""Folders in which each rank has saved its own FSDP shards with `torch.save`."""

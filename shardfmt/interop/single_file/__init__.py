@@ -1,0 +1,1 @@
+"""A whole checkpoint as one unsharded file."""

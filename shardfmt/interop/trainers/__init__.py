@@ -1,0 +1,1 @@
+"""Folders that trainers and model libraries arrange from files of the other formats."""

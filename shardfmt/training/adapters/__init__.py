@@ -1,0 +1,1 @@
+"""What shardfmt knows of other libraries' tensors, models and optimizers."""

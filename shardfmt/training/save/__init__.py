@@ -1,0 +1,1 @@
+"""Saves a training state, in the foreground or behind the trainer."""

@@ -1,0 +1,1 @@
+"""A training state as both a save and a load see it."""

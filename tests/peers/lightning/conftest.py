@@ -1,0 +1,1 @@
+from tests.integrations.runs import cheap_forks, slow_saves  # noqa: F401

@@ -1,0 +1,1 @@
+from tests.manager.conftest import no_unexpected_warning, root  # noqa: F401
