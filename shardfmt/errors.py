@@ -1,7 +1,10 @@
 """Everything that shardfmt raises or warns with, and helpers that build the messages."""
 
+import sys
 import warnings
 from collections.abc import Iterable
+
+_OWN_PACKAGES = ("shardfmt", "contextlib")  # the latter runs our decorators and context managers
 
 
 class CheckpointError(Exception):
@@ -62,8 +65,11 @@ class CheckpointWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Issue a `CheckpointWarning`."""
-    warnings.warn(printable(message), CheckpointWarning, stacklevel=3)
+    """Issue a `CheckpointWarning`, which points at the line that called into this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _OWN_PACKAGES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(printable(message), CheckpointWarning, stacklevel=level)
 
 
 def printable(text: str) -> str:
