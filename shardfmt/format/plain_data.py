@@ -9,6 +9,7 @@ import enum
 import io
 import sys
 from collections.abc import Mapping
+from pathlib import Path, PurePath
 from types import SimpleNamespace
 from typing import Any
 
@@ -37,6 +38,11 @@ def is_omegaconf(value: object) -> bool:
     return omegaconf is not None and isinstance(value, omegaconf.Container)
 
 
+def is_local_path(value: object) -> bool:
+    """Whether it is a path that `pathlib.Path` holds unchanged. That would take a slash out of `gs://a`."""
+    return isinstance(value, PurePath) and str(Path(str(value))) == str(value)
+
+
 def attributes_of(record: Any) -> dict[str, Any]:
     """The fields of a record, and any attributes that it has gained since it was made."""
     names = [field.name for field in dataclasses.fields(record)] if dataclasses.is_dataclass(record) else []
@@ -54,6 +60,8 @@ def plain_form(value: Any) -> Any:
         return attributes_of(value)
     if isinstance(value, io.BytesIO):
         return value.getvalue()
+    if isinstance(value, PurePath):
+        return str(value)
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, int):
@@ -96,6 +104,6 @@ def _resolved_config(config: Any) -> Any:
 
 def behaves_differently(value: object) -> bool:
     """Whether code that expects this object would fail on its plain form."""
-    if isinstance(value, enum.Enum | io.BytesIO):
+    if isinstance(value, enum.Enum | io.BytesIO | PurePath):
         return True
     return is_record(value) or is_named_tuple(value) or is_omegaconf(value)

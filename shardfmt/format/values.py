@@ -12,7 +12,6 @@ import math
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
-from pathlib import PurePath
 from typing import Any
 
 from shardfmt.errors import DamagedError, TooNewError, UsageError
@@ -21,7 +20,7 @@ from shardfmt.format import value_leaves as leaves
 from shardfmt.format.dtypes import DType, dtype_named
 from shardfmt.format.limits import MAX_BLOB_BYTES, MAX_INTEGER, MAX_VALUE_DEPTH
 from shardfmt.format.param_groups import PerGroup
-from shardfmt.format.plain_data import NOT_PLAIN, SCALARS, behaves_differently, plain_form
+from shardfmt.format.plain_data import NOT_PLAIN, SCALARS, behaves_differently, is_local_path, plain_form
 from shardfmt.format.strict_json import Json, count, dumps, expect, field, short_repr
 from shardfmt.format.training_metadata import TrainingMetadata, record_from
 from shardfmt.format.value_leaves import RawTensor as RawTensor
@@ -105,7 +104,7 @@ class _Encoder:
         if kind is deque:
             maxlen = None if value.maxlen is None else count(value.maxlen, "the maxlen of a deque")
             return {"$deque": {"items": [self.encode(item, depth) for item in value], "maxlen": maxlen}}
-        if isinstance(value, PurePath):
+        if is_local_path(value):
             return {"$path": _checked_text(str(value))}
         if kind is RawTensor:
             return _raw_tensor(value)

@@ -11,6 +11,7 @@ import types
 import typing
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Container, Iterable, Mapping, MutableMapping
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
@@ -66,6 +67,8 @@ class TypeRestorer:
         if isinstance(live, io.BytesIO) and type(saved) is bytes:
             self.classes.add("BytesIO")
             return io.BytesIO(saved)
+        if isinstance(live, PurePath) and isinstance(saved, str | Path):
+            return self._path(name, saved, type(live))
         if is_omegaconf(live):
             return self._config(name, saved, live)
         if is_record(live) and type(saved) is dict:
@@ -90,6 +93,16 @@ class TypeRestorer:
             return self._misfit(name, saved, torch.dtype)
         self.classes.add("dtype")
         return dtype
+
+    def _path(self, name: str, saved: str | Path, kind: type[PurePath]) -> Any:
+        """Only a class of another library, or of another system, has anything to add to what was saved."""
+        if kind in (type(Path()), type(PurePath())):
+            return saved
+        path = kind(str(saved))
+        if str(path) != str(saved):
+            return self._misfit(name, saved, kind)
+        self.classes.add(kind.__qualname__)
+        return path
 
     def _misfit(self, name: str, saved: Any, kind: type, reason: str = "") -> Any:
         reason = reason or f"saved as {short_repr(saved)}, which is no {kind.__qualname__}"

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import enum
 from collections import namedtuple
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import NamedTuple
 
 import pytest
@@ -34,6 +35,13 @@ class Label(str):
     pass
 
 
+class CloudPath(PurePosixPath):
+    """Like etils' epath, it keeps the two slashes of a URI."""
+
+    def __str__(self):
+        return super().__str__().replace("gs:/", "gs://")
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Stage:
     name: str
@@ -55,6 +63,9 @@ CASES = {
     "enum by name": (Mode.ODD, Mode.WARM, "ODD"),
     "string enum": (Split.TEST, Split.TRAIN, "test"),
     "str subclass": (Label("b"), Label("a"), "b"),
+    "path of a library": (CloudPath("/data/a"), CloudPath("b"), Path("/data/a")),
+    "path in a bucket": (CloudPath("gs://data/a"), CloudPath("b"), "gs://data/a"),
+    "Windows path": (PureWindowsPath("c:/data"), PureWindowsPath("b"), Path("c:\\data")),
     "named tuple": (Point(1, Mode.COLD), Point(0, Mode.WARM), (1, (2, "b"))),
     "namespace": (
         argparse.Namespace(split=Split.TEST),
@@ -86,6 +97,14 @@ def test_a_dataclass_is_updated_in_place_by_its_annotations(tmp_path, scale, liv
     sf.save({"config": saved}, tmp_path)
     sf.load({"config": live}, tmp_path)
     assert repr(live) == repr(saved)
+
+
+@pytest.mark.parametrize("live", [None, Path("b")])
+def test_a_uri_keeps_its_slashes_where_the_state_has_no_class_for_it(tmp_path, live):
+    sf.save({"data": CloudPath("gs://data/a")}, tmp_path)
+    state = {"data": live}
+    (notice,) = sf.load(state, tmp_path).notices
+    assert state["data"] == "gs://data/a" and "it held CloudPath" in notice
 
 
 def test_an_objects_own_config_is_left_for_it_to_compare(tmp_path):
