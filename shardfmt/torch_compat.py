@@ -229,6 +229,11 @@ def code_after_load(module: nn.Module) -> list[Any]:
     return list(module._load_state_dict_post_hooks.values())
 
 
+def bare_name(name: str) -> str:
+    """A name from `named_parameters()`, as it would be without wrappers."""
+    return ".".join(part for part in name.split(".") if part not in WRAPPED_MODULES).removeprefix("module.")
+
+
 def dict_metadata(state_dict: Any) -> dict[str, Any]:
     """What a state dict carries beside its items, by the path of each submodule: its version, for one."""
     metadata = getattr(state_dict, "__dict__", {}).get(DICT_METADATA)

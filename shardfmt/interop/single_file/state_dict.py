@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Any
 
+from shardfmt import torch_compat
 from shardfmt.engine.read.source import Source
 from shardfmt.format.catalogue import UnreadableValue
+from shardfmt.format.dict_metadata import bare_path, entries_at, paths_around, saved_entries
 from shardfmt.format.names import escape, split_name
 from shardfmt.format.optimizers import (
     EXTRA,
@@ -23,6 +25,7 @@ from shardfmt.format.optimizers import (
     state_entries,
 )
 from shardfmt.format.param_groups import PerGroup
+from shardfmt.format.state_notes import SavedNotes
 from shardfmt.format.training_metadata import TrainingMetadata
 from shardfmt.interop.torch_save.flatten import NestedDict, Path, as_list, nest
 from shardfmt.interop.torch_save.unpickler import COLLECTIONS, MAPPINGS
@@ -60,7 +63,9 @@ class PlainState:
         self._catalogue = source.catalogue
         self._skip = len(split_name(prefix)) if prefix else 0
         self._states = state_entries(self._catalogue)
+        self._notes = SavedNotes(self._catalogue.extensions)
         self._kinds: dict[Path, type] = {}
+        self._container_names: dict[Path, str] = {}
         self._groups: dict[str, Groups] = {}
         self._positions: dict[str, dict[str, int]] = {}
         for root in optimizer_roots(self._catalogue) if whole else ():
@@ -132,7 +137,9 @@ class PlainState:
         path = list(start)
         first = len(outer.split("/")) if outer else self._skip
         for depth in range(first, len(parts)):
-            kind = self._catalogue.containers.get("/".join(parts[:depth]))
+            container = "/".join(parts[:depth])
+            self._container_names[tuple(path)] = container
+            kind = self._catalogue.containers.get(container)
             (key,) = split_name(parts[depth])
             if kind in _SEQUENCES:
                 self._kinds[tuple(path)] = _SEQUENCES[kind]
@@ -191,7 +198,20 @@ class PlainState:
         if GROUPS in items:
             return _optimizer(items)
         listed = as_list(items) if path in self._kinds else None
-        return items if listed is None else self._kinds[path](listed)
+        return self._with_metadata(items, path) if listed is None else self._kinds[path](listed)
+
+    def _with_metadata(self, items: dict[Any, Any], path: Path) -> dict[Any, Any]:
+        """Without the saved versions, a module's load code would take its state for old, and migrate it."""
+        if path not in self._container_names:
+            return items
+        entries = saved_entries(self._notes, self._container_names[path], torch_types=False)
+        if not entries:
+            return items
+        submodules = [around for key in items for around in paths_around(str(key))]
+        metadata = entries_at(entries, [*submodules, *entries, *map(bare_path, entries)])
+        state_dict = OrderedDict(items)
+        torch_compat.set_dict_metadata(state_dict, self.plain(metadata))
+        return state_dict
 
 
 def _optimizer(items: dict[Any, Any]) -> dict[Any, Any]:

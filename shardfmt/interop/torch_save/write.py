@@ -20,6 +20,7 @@ from shardfmt.interop.torch_save.tensors import STORAGE_CLASSES
 from shardfmt.interop.torch_save.zip import ZipEntry, zip_chunks
 from shardfmt.layout.boxes import row_major
 from shardfmt.storage import Buffer
+from shardfmt.torch_compat import DICT_METADATA, dict_metadata
 
 MAX_INTEGER_BITS = 255 * 8 - 1  # torch reads LONG1, but not LONG4
 
@@ -97,10 +98,16 @@ class _Pickler:
         if kind is list:
             return b"".join([pickle.EMPTY_LIST, pickle.MARK, *map(self.dump, node), pickle.APPENDS])
         if kind in (dict, OrderedDict, Counter):
-            empty = pickle.EMPTY_DICT if kind is dict else _call(f"collections.{kind.__name__}")
-            items = [self.dump(part) for pair in node.items() for part in pair]
-            return b"".join([empty, pickle.MARK, *items, pickle.SETITEMS])
+            return self._mapping(node)
         return self._object(node)
+
+    def _mapping(self, node: dict[Any, Any]) -> bytes:
+        empty = pickle.EMPTY_DICT if type(node) is dict else _call(f"collections.{type(node).__name__}")
+        items = [self.dump(part) for pair in node.items() for part in pair]
+        opcodes = [empty, pickle.MARK, *items, pickle.SETITEMS]
+        if metadata := dict_metadata(node):
+            opcodes += [self.dump({DICT_METADATA: metadata}), pickle.BUILD]
+        return b"".join(opcodes)
 
     def _object(self, node: Any) -> bytes:
         kind = type(node)

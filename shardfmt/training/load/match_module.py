@@ -10,7 +10,7 @@ from shardfmt.errors import MismatchError, list_some
 from shardfmt.format.names import escape, unescape
 from shardfmt.format.optimizers import MODEL_KEYS
 from shardfmt.layout.layout import whole_layout
-from shardfmt.torch_compat import EXTRA_STATE
+from shardfmt.torch_compat import EXTRA_STATE, bare_name
 from shardfmt.training.load.dict_metadata import restore_metadata, use_saved_metadata
 from shardfmt.training.load.findings import missing_problem, unused_problem
 from shardfmt.training.load.homes import CPU
@@ -18,7 +18,7 @@ from shardfmt.training.load.new_objects import SavedObjects, constant
 from shardfmt.training.load.own_copies import with_own_copies
 from shardfmt.training.load.plan import Build, LoadPlan
 from shardfmt.training.state.local_shard import LocalShard, unwrapped
-from shardfmt.training.state.modules import ModuleState, bare_name
+from shardfmt.training.state.modules import ModuleState
 from shardfmt.training.state.nodes import LazyNode, ModuleNode, Node
 from shardfmt.training.state.tree import StateTree
 

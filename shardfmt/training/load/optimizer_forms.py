@@ -19,10 +19,10 @@ from shardfmt.format.optimizers import (
 from shardfmt.format.param_groups import PerGroup
 from shardfmt.format.strict_json import dumps
 from shardfmt.format.values import encode_value
+from shardfmt.torch_compat import bare_name
 from shardfmt.training.load.new_objects import ABSENT, SavedObjects
 from shardfmt.training.load.param_groups import group_values
 from shardfmt.training.state.keys import child_name, is_integer_text
-from shardfmt.training.state.modules import bare_name
 from shardfmt.training.state.optimizer_protocol import OptimizerForm
 from shardfmt.training.state.optimizers import KERNEL_SETTINGS, settings_of
 

@@ -11,11 +11,11 @@ from shardfmt.format.names import escape, unescape
 from shardfmt.format.optimizers import EXTRA, GROUPS, LOCAL_STATE, MASTER_IN_STATE, STATE, split_state_name
 from shardfmt.format.param_groups import PerGroup
 from shardfmt.layout.mesh import describe_axes
+from shardfmt.torch_compat import bare_name
 from shardfmt.training.load.new_objects import ABSENT, SavedObjects
 from shardfmt.training.load.optimizer_forms import is_torch_groups, to_nested
 from shardfmt.training.state import unshardable
 from shardfmt.training.state.keys import is_integer_text
-from shardfmt.training.state.modules import bare_name
 from shardfmt.training.state.optimizer_protocol import has_own_load, has_own_state_dict
 from shardfmt.training.state.optimizers import FROM_STATE_DICT, OptimizerView, settings_of
 from shardfmt.training.state.per_rank import Position, own_item

@@ -234,11 +234,6 @@ class ModuleState(ModuleTensors):
             return self.module.load_state_dict(self.state_dict, strict=False)
 
 
-def bare_name(name: str) -> str:
-    """A name from `named_parameters()`, as it would be without wrappers."""
-    return ".".join(part for part in name.split(".") if part not in WRAPPED_MODULES).removeprefix("module.")
-
-
 def _none_unless_ready(get_state: Callable[[], Any]) -> Any:
     try:
         return get_state()

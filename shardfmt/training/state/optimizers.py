@@ -15,9 +15,9 @@ from shardfmt.errors import UsageError, list_some
 from shardfmt.format.names import escape
 from shardfmt.format.optimizers import GROUPS, STATE, parameter_names
 from shardfmt.layout import Layout
+from shardfmt.torch_compat import bare_name
 from shardfmt.training.adapters.trainer import TrainerAdapter
 from shardfmt.training.state.local_shard import LayoutResolver, LocalShard, unwrapped
-from shardfmt.training.state.modules import bare_name
 from shardfmt.training.state.optimizer_protocol import BareOptimizer, has_own_load, has_own_state_dict
 from shardfmt.training.state.weights import StateWeights, Weight
 from shardfmt.training.state.wrappers import OptimizerState, Shard

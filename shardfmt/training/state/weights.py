@@ -10,8 +10,9 @@ import torch
 from shardfmt import torch_compat
 from shardfmt.format.names import escape, is_under
 from shardfmt.format.optimizers import below
+from shardfmt.torch_compat import bare_name
 from shardfmt.training.state.local_shard import LayoutResolver, LocalShard, address_of
-from shardfmt.training.state.modules import ModuleTensors, bare_name
+from shardfmt.training.state.modules import ModuleTensors
 
 
 @dataclass(eq=False)

@@ -83,6 +83,21 @@ def test_the_versions_outlast_a_reshard(tmp_path):
     assert torch.equal(fresh[1].factor, saved[1].factor.log())
 
 
+@pytest.mark.parametrize("saved_kind", [Scale, LogScale])
+@pytest.mark.parametrize("wrap", [lambda model: model, torch.compile], ids=["bare", "compiled"])
+@pytest.mark.parametrize("whole", [False, True])
+def test_plain_torch_finds_the_versions_in_an_export(tmp_path, saved_kind, wrap, whole):
+    saved, expected, fresh = network(saved_kind), network(LogScale), network(LogScale)
+    expected.load_state_dict(copy.deepcopy(saved.state_dict()))
+    sf.save({"model": wrap(saved), "step": 1}, tmp_path / "saved")
+    sf.export(tmp_path / "saved", tmp_path / "out.pt", format="torch", optimizer=whole)
+    exported = torch.load(tmp_path / "out.pt", weights_only=True)
+    state_dict = exported["model"] if whole else exported
+    assert saved.state_dict()._metadata.items() <= state_dict._metadata.items()
+    fresh.load_state_dict(state_dict)
+    torch.testing.assert_close(fresh.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
 def test_metadata_that_is_no_plain_data_is_left_out_with_a_warning(tmp_path):
     state_dict = network(Scale).state_dict()
     state_dict._metadata[""]["maker"] = object()
