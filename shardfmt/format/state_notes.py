@@ -5,7 +5,7 @@ a reader may ignore them and a tool may drop them: no saved value depends on the
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -120,6 +120,25 @@ def _as_ranges(ranks: Iterable[int]) -> list[list[int]]:
     return ranges
 
 
+def _extension_in(extensions: dict[str, Json]) -> _Extension:
+    try:
+        return msgspec.convert(extensions.get(EXTENSION), _Extension)
+    except msgspec.ValidationError:
+        return _Extension(0, [])
+
+
+def renamed_notes(extensions: dict[str, Json], new_name: Callable[[str], str | None]) -> dict[str, Json]:
+    """`extensions` with just the notes, under new names. A name for which `new_name` gives None loses its."""
+    extension = _extension_in(extensions)
+    for entry in extension.notes:
+        note = entry.note
+        note.names = list(filter(None, map(new_name, note.names)))
+        if note.module is not None:
+            note.module = new_name(note.module)
+    extension.notes = [entry for entry in extension.notes if entry.note.names]
+    return {EXTENSION: loads(msgspec.json.encode(extension))} if extension.notes else {}
+
+
 class SavedNotes:
     """The notes of a checkpoint, as one rank of a job with `size` ranks sees them.
 
@@ -127,10 +146,7 @@ class SavedNotes:
     """
 
     def __init__(self, extensions: dict[str, Json], rank: int = 0, size: int = 1) -> None:
-        try:
-            extension = msgspec.convert(extensions.get(EXTENSION), _Extension)
-        except msgspec.ValidationError:
-            extension = _Extension(0, [])
+        extension = _extension_in(extensions)
         self.same_ranks = extension.size == size
         """Whether as many ranks saved the notes as there are now."""
         self._all: defaultdict[str, list[Note]] = defaultdict(list)

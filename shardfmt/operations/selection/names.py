@@ -1,6 +1,7 @@
 """Drops and renames the names of a catalogue, and keeps all that refers to them in step."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from shardfmt.engine.read.source import Source
 from shardfmt.errors import UsageError
 from shardfmt.format import param_groups
 from shardfmt.format.catalogue import Blob, Catalogue, InlineValue, Value
-from shardfmt.format.names import branches, check_tree
+from shardfmt.format.names import ancestors, branches, check_tree
 from shardfmt.format.optimizers import (
     GROUPS,
     LOCAL_STATE,
@@ -18,6 +19,7 @@ from shardfmt.format.optimizers import (
     parameter_weights,
     state_entries,
 )
+from shardfmt.format.state_notes import renamed_notes
 from shardfmt.format.strict_json import Json
 from shardfmt.interop.families.view import renamed as renamed_tensor
 
@@ -116,8 +118,35 @@ def with_new_names(source: Source, renames: Renames) -> Catalogue:
         values=values,
         containers=containers,
         omitted=list(map(renames.new_name, catalogue.omitted)),
-        extensions={},  # they may refer to the old names, and no value depends on them
+        extensions=renamed_notes(catalogue.extensions, _Moves(new).new_name),
     )
+
+
+class _Moves:
+    """Where a renaming takes each tensor and value, and each container that keeps exactly its items."""
+
+    def __init__(self, new_names: dict[str, str]) -> None:
+        self._items = new_names
+        old_sizes = Counter(container for name in new_names for container in ancestors(name))
+        new_sizes = Counter(container for name in new_names.values() for container in ancestors(name))
+        items_moved = Counter(
+            (source, target)
+            for old, new in new_names.items()
+            for source, target in zip(ancestors(old), ancestors(new), strict=False)
+            if old.removeprefix(source) == new.removeprefix(target)
+        )
+        self._containers = {
+            source: target
+            for (source, target), count in items_moved.items()
+            if count == old_sizes[source] == new_sizes[target]
+        }
+
+    def new_name(self, name: str) -> str | None:
+        """The new name of an item, a container or a part of a value. None if a container has changed."""
+        for item in (name, *ancestors(name)):
+            if item in self._items:
+                return self._items[item] + name.removeprefix(item)
+        return self._containers.get(name)
 
 
 def _new_names(catalogue: Catalogue, renames: Renames) -> dict[str, str]:

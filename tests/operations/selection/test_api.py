@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -11,6 +12,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 import shardfmt as sf
 from tests.interop.hf_models import write_hf
 from tests.tensors import assert_same
+from tests.training.objects import Box
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -198,3 +200,15 @@ def test_masters_are_not_called_absent_where_the_optimizer_is_damaged(tmp_path):
     (tmp_path / "trainer/optimizer.pt").write_bytes(b"PK\3\4 cut short")
     with pytest.raises(sf.DamagedError, match=r"master weights .*optimizer\.pt"):
         sf.export(tmp_path / "trainer", tmp_path / "out.pt", format="torch", masters=True)
+
+
+def test_a_rename_keeps_what_is_noted_of_arrays_and_tensors(tmp_path):
+    counts, columns = numpy.arange(1 << 20), torch.rand(2, 3).T
+    state = {"app": {"counts": counts, "box": Box({"log": [1, columns]})}, "a": torch.ones(1)}
+    sf.save(state, tmp_path / "saved")
+    sf.copy(tmp_path / "saved", tmp_path / "renamed", rename={"app/": "", "a": "b"})
+    fresh = {"counts": None, "box": Box({"log": None})}
+    sf.load(fresh, tmp_path / "renamed")
+    assert type(fresh["counts"]) is numpy.ndarray and (fresh["counts"] == counts).all()
+    loaded = fresh["box"].state["log"][1]
+    assert torch.equal(loaded, columns) and loaded.stride() == columns.stride()

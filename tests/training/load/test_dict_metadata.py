@@ -83,6 +83,22 @@ def test_the_versions_outlast_a_reshard(tmp_path):
     assert torch.equal(fresh[1].factor, saved[1].factor.log())
 
 
+def test_the_versions_follow_a_module_that_a_command_moves(tmp_path):
+    saved, fresh = network(Scale), network(LogScale)
+    sf.save({"app": {"net": saved}}, tmp_path / "saved")
+    sf.copy(tmp_path / "saved", tmp_path / "moved", rename={"app/net": "model"})
+    sf.load({"model": fresh}, tmp_path / "moved")
+    assert torch.equal(fresh[1].factor, saved[1].factor.log())
+
+
+def test_a_submodule_that_a_command_renames_is_not_migrated_twice(tmp_path):
+    saved, fresh = nn.ModuleDict({"old": LogScale()}), nn.ModuleDict({"new": LogScale()})
+    sf.save({"net": saved}, tmp_path / "saved")
+    sf.copy(tmp_path / "saved", tmp_path / "renamed", rename={"net/old": "net/new"})
+    sf.load({"net": fresh}, tmp_path / "renamed")
+    assert torch.equal(fresh["new"].factor, saved["old"].factor)
+
+
 @pytest.mark.parametrize("saved_kind", [Scale, LogScale])
 @pytest.mark.parametrize("wrap", [lambda model: model, torch.compile], ids=["bare", "compiled"])
 @pytest.mark.parametrize("whole", [False, True])
