@@ -122,6 +122,9 @@ class ModuleState(ModuleTensors):
     def __init__(self, module: nn.Module, adapters: Sequence[TrainerAdapter], loading: bool = False) -> None:
         super().__init__(module)
         self._adapters = adapters
+        for _, submodule in self.submodules:
+            if isinstance(submodule, nn.parallel.DistributedDataParallel):
+                _refuse_weights_that_ddp_hides(submodule)
         try:
             self.state_dict = self._call_state_dict()
         except NOT_READY:
@@ -232,6 +235,19 @@ class ModuleState(ModuleTensors):
             if strict or not self.takes_strict:
                 return self.module.load_state_dict(self.state_dict)
             return self.module.load_state_dict(self.state_dict, strict=False)
+
+
+def _refuse_weights_that_ddp_hides(ddp: nn.Module) -> None:
+    """Over tensor parallelism, DDP's first forward pass takes the sharded weights out of the state dict."""
+    if getattr(ddp, "device_mesh", None) is None:
+        return
+    for path, module in ddp.named_modules():
+        for leaf, value in vars(module).items():
+            if torch_compat.is_dtensor(value) and value.requires_grad:
+                raise UsageError(
+                    f"DistributedDataParallel has turned {path}.{leaf} into a plain attribute, which is "
+                    'in no state dict. Over TP, use fully_shard(model, mesh=mesh["dp"]) in its place'
+                )
 
 
 def _none_unless_ready(get_state: Callable[[], Any]) -> Any:

@@ -5,6 +5,9 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import shardfmt as sf
@@ -55,6 +58,29 @@ def test_batch_norm_under_ddp_takes_the_lowest_ranks_buffers(tmp_path):
     sf.load({"model": (resumed := nn.BatchNorm1d(3))}, tmp_path)
     assert_same_weights(resumed, first)
     assert sf.open(tmp_path).metadata.dp == 2
+
+
+def test_weights_that_ddp_over_tp_hides_are_refused_and_the_remedy_works(tmp_path):
+    def whole():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 4), nn.LayerNorm(4))
+
+    def save(rank):
+        mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
+
+        def split():
+            return parallelize_module(whole(), mesh["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+
+        under_ddp = DistributedDataParallel(split(), device_mesh=mesh["dp"])
+        under_ddp(torch.ones(2, 4))
+        assert "module.0.weight" not in under_ddp.state_dict()
+        with pytest.raises(sf.UsageError, match=r"module\.0\.weight into a plain attribute.*fully_shard"):
+            sf.save({"model": under_ddp}, tmp_path)
+        sf.save({"model": fully_shard(split(), mesh=mesh["dp"])}, tmp_path)
+
+    run_ranks(2, save)
+    for name, weight in whole().state_dict().items():
+        assert torch.equal(sf.open(tmp_path).read(f"model/{name}"), weight)
 
 
 @pytest.mark.parametrize("name", ["model/0.weight", "optimizer/state/0.weight/exp_avg"])
