@@ -48,6 +48,7 @@ def _wait(processes, folder, deadline):
 def _rank(rank, size, folder, function, args):
     try:
         torch.set_num_threads(1)
+        _give_gloo_one_worker()
         store = dist.FileStore(f"{folder}/store", size + 1)
         dist.init_process_group(
             "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60)
@@ -59,6 +60,26 @@ def _rank(rank, size, folder, function, args):
         name, content = "failure", traceback.format_exc().encode()
     Path(folder, f"draft-{rank}").write_bytes(content)
     Path(folder, f"draft-{rank}").rename(Path(folder, f"{name}-{rank}"))
+
+
+def _give_gloo_one_worker():
+    """Have the groups that torch creates run their collectives on one thread, not two.
+
+    In torch 2.13, each worker records the name of its last collective in one shared string, with no lock.
+    When two end a DTensor's all-gather at the same moment, they corrupt the heap and the rank aborts.
+    """
+    stock_init = dist.ProcessGroupGloo.__init__
+
+    def init(backend, *args, timeout=None):
+        if timeout is None:  # only torch passes it by name, so shardfmt's own group stays as users get it
+            return stock_init(backend, *args)
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(interface="lo")]
+        options._timeout = timeout
+        options._threads = 1
+        return stock_init(backend, *args, options)
+
+    dist.ProcessGroupGloo.__init__ = init
 
 
 def outcome(function, *args, **kwargs):
